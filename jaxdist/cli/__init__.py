@@ -1,0 +1,1 @@
+"""The `jaxdist` command: each module parses flags, calls the library and prints."""
