@@ -1,0 +1,281 @@
+"""The training loop that most users want, built on the trainer's public methods."""
+
+import collections
+import contextlib
+import itertools
+import logging
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdist import _names, cluster
+from jaxdist.training import _logs
+from jaxdist.training._checkpoints import Checkpoints
+from jaxdist.training._state import TrainState
+
+if TYPE_CHECKING:
+    from jaxdist.training import DataParallel
+
+_logger = logging.getLogger("jaxdist")
+
+# Metrics are read this many steps late, so the devices always have work queued. A fixed lag, unlike
+# polling, makes all ranks find a NaN at the same step.
+_LAG = 4
+_ADVICE = "Lower the learning rate, clip the gradients, or look for NaN in the data."
+
+
+class _Meter:
+    """Reads the steps' metrics, checks the loss, and averages them between records."""
+
+    def __init__(self, check_finite: bool, show: Callable[[int, float, float], None] | None):
+        self._check_finite, self._show = check_finite, show
+        self._unread: collections.deque[tuple[int, int, Any]] = collections.deque()
+        self._window: list[dict[str, float]] = []
+        self._rows, self._since = 0, time.perf_counter()
+
+    def add(self, step: int, rows: int, metrics: Mapping[str, jax.Array]) -> None:
+        self._unread.append((step, rows, metrics))
+        self.read(leave=_LAG)
+
+    def read(self, leave: int = 0) -> None:
+        while len(self._unread) > leave:
+            step, rows, metrics = self._unread.popleft()
+            values = {name: float(np.asarray(value)) for name, value in metrics.items()}
+            if self._check_finite and not math.isfinite(values["loss"]):
+                jax.block_until_ready(list(self._unread))  # Peers need this rank to finish those.
+                raise FloatingPointError(f"The loss is {values['loss']} at step {step}. {_ADVICE}")
+            self._window.append(values)
+            self._rows += rows
+            if self._show:
+                self._show(step, values["loss"], self._speed())
+
+    def _speed(self) -> float:
+        return self._rows / (time.perf_counter() - self._since)
+
+    def take_means(self) -> dict[str, float]:
+        """Returns the means since the last call, or nothing if there was no step."""
+        self.read()
+        window, self._window = self._window, []
+        if not window:
+            return {}
+        means = {name: sum(v[name] for v in window) / len(window) for name in window[0]}
+        means["rows_per_second"] = self._speed()
+        self._rows, self._since = 0, time.perf_counter()
+        return means
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps evaluation and checkpoints out of the speed."""
+        self.read()
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+
+def _non_finite(model: Any) -> set[str]:
+    _, arrays = _names.split(model)
+    floating = {n: a for n, a in arrays.items() if jnp.issubdtype(a.dtype, jnp.inexact)}
+    return {name for name, array in floating.items() if not np.isfinite(np.asarray(array)).all()}
+
+
+def _is_local(batch: Any) -> bool:
+    return type(batch).__name__ == "LocalBatch"
+
+
+def _is_function(source: Any) -> bool:
+    return callable(source) and not isinstance(source, Iterable)
+
+
+def _remaining(batches: Any, first: int, start: int, steps: int | None) -> Iterator[Any]:
+    """Returns the batches from step `start` on. An iterable's first one is for step `first`."""
+    stream: Iterator[Any]
+    if steps is not None and start >= steps:
+        return iter(())
+    if _is_function(batches):
+        stream = map(batches, itertools.count(start))
+    else:
+        stream = iter(batches)
+        with cluster.busy("skipping the batches of earlier steps"):
+            skipped = sum(1 for _ in itertools.islice(stream, start - first))
+        if first + skipped < start:
+            raise ValueError(
+                f"The checkpoint is of step {start}, but the batches end at step "
+                f"{first + skipped}. To resume, pass the batches of the whole run."
+            )
+    stream = itertools.takewhile(lambda b: not _is_local(b) or bool(b), stream)
+    return itertools.islice(stream, None if steps is None else steps - start)
+
+
+def _rows(batch: Any) -> int:
+    return getattr(batch, "rows", 0) if _is_local(batch) else len(jax.tree.leaves(batch)[0])
+
+
+def _check_arguments(
+    batches: Any, steps: int | None, eval_batches: Any, **every: int | None
+) -> None:
+    for name, source in (("batches", batches), ("eval_batches", eval_batches)):
+        if isinstance(source, Mapping):
+            raise TypeError(f"{name} is one batch. Pass an iterable of them, such as [batch].")
+    if isinstance(eval_batches, Iterator):
+        raise TypeError(
+            "eval_batches is an iterator, which only the first evaluation could read. Pass a "
+            "list, or a function that returns a new iterator."
+        )
+    if steps is None and _is_function(batches):
+        raise ValueError("batches is a function, so it never ends. Say when to stop with steps=.")
+    if steps is not None and steps < 0:
+        raise ValueError(f"steps is {steps}. Pass the step to stop at, or None for all batches.")
+    for name, period in every.items():
+        if period is not None and period < 1:
+            raise ValueError(f"{name} is {period}. Pass at least 1, or None for the end only.")
+
+
+def fit(
+    trainer: "DataParallel",
+    state: TrainState,
+    batches: Iterable[Any] | Callable[[int], Any],
+    *,
+    steps: int | None = None,
+    eval_batches: Iterable[Any] | Callable[[], Iterable[Any]] | None = None,
+    eval_every: int | None = 1000,
+    eval_loss_fn: Callable[..., Any] | None = None,
+    checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = 1000,
+    logdir: str | os.PathLike[str] | None = None,
+    log_every: int | None = 100,
+    on_log: Callable[[Mapping[str, float]], None] | None = None,
+    progress: bool = True,
+    check_finite: bool = True,
+) -> TrainState:
+    """Trains until `steps` or the end of `batches`, and returns the synchronized state.
+
+    Every process calls it; rank 0 shows the progress and writes the files. Evaluation, a log record
+    and a checkpoint each come at their own period, if that is not None, and at the end.
+
+    Args:
+        trainer: The trainer.
+        state: Where to start, unless `checkpoints` has a later step. It is donated, as in `step`.
+        batches: An iterable, or a function from the number of steps taken to the next batch. On
+            resuming, an iterable's batches for the steps already taken are read and dropped.
+        steps: The value of `state.step` to stop at. A function of the step needs it.
+        eval_batches: Batches for `trainer.evaluate`, or a function that returns them.
+        eval_every: Steps between evaluations.
+        eval_loss_fn: The `loss_fn` for `trainer.evaluate`.
+        checkpoints: Where to resume from and save to: a `Checkpoints`, or its directory.
+        checkpoint_every: Steps between checkpoints.
+        logdir: A local folder for `metrics.jsonl` and TensorBoard events. Records that it has of
+            steps after the starting one are dropped.
+        log_every: Steps between records. A record has "step", each metric's mean since the record
+            before, "rows_per_second", and after an evaluation "eval/<metric>".
+        on_log: Called with each record, on every process.
+        progress: Whether to show a progress bar on stderr.
+        check_finite: Pass False if the optimizer skips bad steps, as `optax.apply_if_finite` does.
+
+    Raises:
+        FloatingPointError: If the loss or a weight stops being finite. That state is not saved.
+        SystemExit: With status 143 on SIGTERM, after all processes have saved at one step.
+
+    Examples:
+        >>> import jaxdist, optax
+        >>> trainer = jaxdist.DataParallel(lambda w, x, key: (x - w) ** 2, optax.sgd(0.25))
+        >>> state = fit(trainer, trainer.init(0.0), [np.full(8, 4.0)] * 3, progress=False)
+        >>> state.step, float(trainer.model(state))
+        (3, 3.5)
+    """
+    periods = {"eval_every": eval_every, "checkpoint_every": checkpoint_every}
+    _check_arguments(batches, steps, eval_batches, log_every=log_every, **periods)
+    # Each of these decides when ranks meet, so a difference would leave one waiting.
+    plan = {"steps": steps, "eval_batches": eval_batches is not None, **periods}
+    plan["checkpoints"] = checkpoints is not None
+    cluster.require_same("the arguments of fit", {name: str(v) for name, v in plan.items()})
+    if isinstance(checkpoints, str | os.PathLike):
+        checkpoints = Checkpoints(checkpoints)
+    speaks = jax.process_index() == 0
+
+    with contextlib.ExitStack() as stack:
+        should_stop = stack.enter_context(cluster.stop_on_sigterm())
+        # A model may hold infinities on purpose, in a mask for instance.
+        exempt = _non_finite(trainer.model(state))
+        first, saved = state.step, None
+        if checkpoints is not None:
+            stack.enter_context(checkpoints)
+            if max(checkpoints.steps(), default=first) > first:
+                state = max(state, checkpoints.restore(state), key=lambda s: s.step)
+            if state.step > first:
+                saved = state.step
+                if speaks and progress:
+                    _logs.say(f"Resuming from step {saved} in {checkpoints.directory}.")
+        stream = _remaining(batches, first, state.step, steps)
+        sinks = [on_log] if on_log else []
+        if speaks and logdir is not None:
+            with cluster.busy("opening the logs"):
+                sinks.append(stack.enter_context(_logs.log_files(logdir, state.step)))
+        show = None
+        if speaks and progress and (steps is None or state.step < steps):
+            show = stack.enter_context(_logs.progress_bar(state.step, steps))
+        meter = _Meter(check_finite, show)
+        evaluated = start = state.step
+
+        def log(state: TrainState, evaluate: bool) -> None:
+            nonlocal evaluated
+            record = meter.take_means()
+            with meter.paused():
+                if evaluate and eval_batches is not None and evaluated != state.step:
+                    source: Any = eval_batches
+                    source = source() if _is_function(source) else source
+                    scores = trainer.evaluate(state, source, eval_loss_fn)
+                    record.update({f"eval/{name}": float(v) for name, v in scores.items()})
+                    evaluated = state.step
+                for sink in sinks if record else ():
+                    sink({"step": state.step, **record})
+
+        def check_and_save(state: TrainState) -> None:
+            nonlocal saved
+            if state.step == saved:
+                return
+            with meter.paused():
+                # The loss is from before the update, so it does not vouch for the new weights.
+                if check_finite and (bad := _non_finite(trainer.model(state)) - exempt):
+                    raise FloatingPointError(
+                        f"The weight {min(bad)!r} is not finite after step {state.step}. {_ADVICE}"
+                    )
+                if checkpoints is not None:
+                    checkpoints.save(state)
+                    saved = state.step
+
+        def due(period: int | None) -> bool:
+            return period is not None and state.step % period == 0
+
+        stopped = False
+        for batch in trainer.prefetch(stream):
+            state, metrics = trainer.step(state, batch)
+            meter.add(state.step, _rows(batch), metrics)
+            if state.step == steps:
+                break
+            evaluate = eval_batches is not None and due(eval_every)
+            if evaluate or due(log_every):
+                log(state, evaluate)
+            if stopped := should_stop(state.step):
+                break
+            if checkpoints is not None and due(checkpoint_every):
+                check_and_save(state)
+        if state.step > start:
+            log(state, evaluate=not stopped)
+            # Before `synchronize`, so that a run continued from here equals an unbroken one.
+            check_and_save(state)
+
+    if stopped:
+        if speaks:
+            fate = (
+                "Its checkpoint is saved." if checkpoints else "There are no checkpoints to save."
+            )
+            _logger.warning("Stopped by SIGTERM at step %d. %s", state.step, fate)
+        raise SystemExit(128 + signal.SIGTERM)
+    return trainer.synchronize(state)

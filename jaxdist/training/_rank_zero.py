@@ -1,0 +1,85 @@
+"""Lets rank 0 do the file work of all processes. Every process calls these functions."""
+
+import builtins
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxdist import cluster
+from jaxdist.training._checkpoint_files import as_bytes
+
+_CHUNK_WORDS = 1 << 22  # Bounds the device memory that a broadcast takes to 16 MiB.
+
+
+def call(what: str, fn: Callable[[], Any]) -> Any:
+    """Returns rank 0's `fn()`, a JSON value, on all ranks. All raise its ValueError or OSError."""
+    result, error, failure = None, None, None
+    if jax.process_index() == 0:
+        try:
+            with cluster.busy(what):
+                result = fn()
+        except (ValueError, OSError) as caught:
+            kind = next(cls for cls in type(caught).__mro__ if cls.__module__ == "builtins")
+            error, failure = caught, (kind.__name__, str(caught))
+    result, failure = cluster.gather(what, (result, failure))[0]
+    if failure:
+        raise error or getattr(builtins, failure[0])(f"On rank 0: {failure[1]}")
+    return result
+
+
+def _identity(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _replicated(fn: Callable[[jax.Array], jax.Array], array: Any, what: str) -> np.ndarray:
+    sharding = NamedSharding(array.sharding.mesh, PartitionSpec())
+    with jax.set_mesh(sharding.mesh):
+        result = cluster.launch_collective(what, jax.jit(fn, out_shardings=sharding), array)
+    return np.asarray(result)
+
+
+def collect(arrays: Mapping[str, jax.Array]) -> dict[str, np.ndarray]:
+    """Returns global arrays as whole NumPy arrays on rank 0, and nothing on other ranks."""
+    whole = {}
+    for name, array in arrays.items():
+        value: Any = array
+        if not array.size:
+            value = np.zeros(array.shape, array.dtype)
+        elif not (array.is_fully_addressable or array.is_fully_replicated):
+            value = _replicated(_identity, array, "gathering a checkpoint")
+        if jax.process_index() == 0:
+            whole[name] = value
+    return jax.device_get(whole)
+
+
+def _sum_rows(x: jax.Array) -> jax.Array:
+    return x.sum(axis=0, dtype=x.dtype)
+
+
+def broadcast(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """Returns rank 0's arrays on all ranks, bit for bit."""
+    if jax.process_count() == 1:
+        return arrays
+    layout = call(
+        "listing a checkpoint", lambda: [(n, a.shape, a.dtype.name) for n, a in arrays.items()]
+    )
+    sizes = [int(np.prod(shape)) * jnp.dtype(dtype).itemsize for _, shape, dtype in layout]
+    chunk = min(_CHUNK_WORDS, sum(sizes) // 4 + 1)
+    words = np.zeros((sum(sizes) // (4 * chunk) + 1, 1, chunk), np.uint32)
+    views = np.split(as_bytes(words), np.cumsum(sizes))
+    for view, array in zip(views, arrays.values(), strict=False):  # Only rank 0 has any.
+        view[:] = as_bytes(array)
+
+    devices = [jax.local_devices(rank)[0] for rank in range(jax.process_count())]
+    sharding = NamedSharding(Mesh(np.array(devices), ("rank",)), PartitionSpec("rank"))
+    for row in words:
+        array = jax.make_array_from_process_local_data(sharding, row)
+        row[:] = _replicated(_sum_rows, array, "sending a checkpoint")  # The others add zeros.
+    return {
+        name: view.view(jnp.dtype(dtype)).reshape(shape)
+        for view, (name, shape, dtype) in zip(views, layout, strict=False)
+    }
