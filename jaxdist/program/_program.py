@@ -1,0 +1,250 @@
+"""`Program`: a StableHLO module with named weights, inputs and outputs."""
+
+import functools
+import os
+import pathlib
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from jaxdist._compat import export as compat
+from jaxdist._compat import mlir_probe
+from jaxdist._compat.export import ir
+from jaxdist.program import _files, _manifest, _mlir, _trace
+from jaxdist.program._graph import Collective, Graph, Op, build_graph
+from jaxdist.program._manifest import Manifest
+from jaxdist.program._runner import Runner
+from jaxdist.program._signature import Signature
+from jaxdist.program._spec import Variable
+
+_NO_GRADIENT = (
+    "This program has no gradient. Only a bundle's own program keeps one, since a program file "
+    "may have been edited."
+)
+
+
+class Program:
+    """A StableHLO program with named weights, inputs and outputs. It holds no weight's value.
+
+    Make one with `Program.trace`, `Program.from_jaxpr` or `load_program`.
+
+    Examples:
+        >>> from jaxdist import InputSpec
+        >>> weights = {"w": jax.numpy.ones((3, 2))}
+        >>> program = Program.trace(lambda v, x: x @ v["w"], InputSpec([4, 3]), variables=weights)
+        >>> [(op.type, op.inputs, op.outputs) for op in program.ops]
+        [('dot_general', ('x', 'w'), ('output',))]
+        >>> program.apply(weights, jax.numpy.ones((4, 3))).shape
+        (4, 2)
+    """
+
+    def __init__(
+        self,
+        code: bytes,
+        signature: Signature,
+        *,
+        jaxpr: Any = None,
+        manifest: Manifest | None = None,
+    ) -> None:
+        self._code, self._signature = code, signature
+        self._jaxpr, self._manifest = jaxpr, manifest
+
+    @classmethod
+    def trace(
+        cls,
+        fn: Callable[..., Any],
+        *specs: Any,
+        variables: Mapping[str, Any] | None = None,
+        constraints: Sequence[str] = (),
+        platforms: Sequence[str] | None = None,
+    ) -> "Program":
+        """Traces `fn(*inputs)`, or with `variables`, `fn(variables, *inputs)`.
+
+        Args:
+            fn: A function. For an NNX module, use `jaxdist.to_static(model, specs).program`.
+            *specs: One for each argument: an `InputSpec`, a `jax.ShapeDtypeStruct`, an example
+                array, a pytree of these, or a constant.
+            variables: A flat dict from dotted names to arrays or `jax.ShapeDtypeStruct`s. They
+                become the program's weights, under these names.
+            constraints: Bounds on dynamic sizes, such as `"t <= 64"`.
+            platforms: Where the program can run. By default, JAX's default platform.
+        """
+        parameters = _trace.positional_names(fn)[variables is not None :]
+        call = fn if variables is not None else lambda _, *args: fn(*args)
+        traced = _trace.trace(call, specs, variables or {}, parameters, constraints)
+        return cls(*_trace.lower(traced, platforms), jaxpr=traced.jaxpr)
+
+    @classmethod
+    def from_jaxpr(cls, jaxpr: Any, *, platforms: Sequence[str] | None = None) -> "Program":
+        """Lowers what `jax.make_jaxpr` returned. Its inputs are `input0`, `input1` and so on."""
+        specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
+        sizes = [size for spec in specs for size in spec.shape]
+        scope = next((size.scope for size in sizes if jax.export.is_symbolic_dim(size)), None)
+
+        def call(_: Any, *args: Any) -> Any:
+            results = jaxpr_as_fun(jaxpr)(*args)
+            return results[0] if len(results) == 1 else tuple(results)
+
+        traced = _trace.trace(call, specs, {}, (), scope=scope)
+        return cls(*_trace.lower(traced, platforms), jaxpr=jaxpr)
+
+    @property
+    def jaxpr(self) -> Any:
+        """The jaxpr that was traced, or None for a program that was read from a file."""
+        return self._jaxpr
+
+    @property
+    def inputs(self) -> tuple[Variable, ...]:
+        """What a call gives, in order."""
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[Variable, ...]:
+        """What a call returns, in the order of `jax.tree.leaves`."""
+        return self._signature.outputs
+
+    @property
+    def weights(self) -> tuple[Variable, ...]:
+        """The persistable variables."""
+        return self._signature.weights
+
+    @property
+    def constraints(self) -> tuple[str, ...]:
+        """The bounds on the dynamic sizes."""
+        return self._signature.constraints
+
+    @property
+    def platforms(self) -> tuple[str, ...]:
+        """Where it runs. Empty for StableHLO from another tool, which does not say."""
+        return self._signature.platforms
+
+    @property
+    def num_devices(self) -> int:
+        """The number of devices that it runs on."""
+        return self._signature.devices
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """Every operation in order, with calls expanded. A loop's body is listed once."""
+        return self._graph.ops
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        """Every variable: the weights, the inputs, the intermediate values and the outputs."""
+        return self._graph.variables
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        """One entry for each operand of a collective as lowered, before XLA merges or adds any."""
+        return self._graph.collectives
+
+    def apply(self, variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the program with these weights, which may be `{}`, on inputs by position or name."""
+        return self._runner(self._runner.weights(variables), args, kwargs)
+
+    def to_text(self) -> str:
+        """Returns the StableHLO text, with the names and signature as a module attribute."""
+        return self._signed().operation.get_asm(enable_debug_info=True)
+
+    def to_bytes(self) -> bytes:
+        """Returns portable StableHLO bytecode, with the names and signature."""
+        return mlir_probe.serialize(self._signed())
+
+    def save(self, path: str | os.PathLike[str], *, text: bool | None = None) -> None:
+        """Writes text for `.mlir` and bytecode for `.mlirbc`; `text` decides for other names."""
+        path = pathlib.Path(path)
+        if text is None and path.suffix not in (".mlir", ".mlirbc"):
+            raise ValueError(f"Name {path} with .mlir for text or .mlirbc for binary.")
+        if path.name == _manifest.PROGRAM and _manifest.is_bundle(path.parent):
+            raise ValueError(
+                f"{path} belongs to a bundle, whose checksum would no longer hold. Use another "
+                "name, and run it with load(bundle, program=FILE) or --program=FILE."
+            )
+        as_text = path.suffix == ".mlir" if text is None else text
+        write_whole(path, self.to_text().encode() if as_text else self.to_bytes())
+
+    def __repr__(self) -> str:
+        def names(variables: Sequence[Variable]) -> str:
+            shown = [f"{variable.name}: {variable.type}" for variable in variables[:4]]
+            return ", ".join(shown + ["..."] * (len(variables) > 4))
+
+        signature = f"({names(self.inputs)}) -> ({names(self.outputs)})"
+        return f"<Program {signature}, {len(self.weights)} weights>"
+
+    def _parse(self) -> Any:
+        try:
+            return compat.parse(self._code)
+        except jax.errors.JaxRuntimeError as error:
+            source = self._manifest
+            if source is None:
+                raise
+            raise ValueError(
+                f"JAX {jax.__version__} cannot read or run {source.directory / _manifest.PROGRAM}, "
+                f"which JAX {source.jax_version} wrote ({error}). Install that version, or save "
+                "the model again. The bundle's weights and specs can still be read."
+            ) from None
+
+    def _signed(self, gradient: bytes = b"") -> Any:
+        module = self._parse()
+        attributes = module.operation.attributes
+        with module.context:
+            attributes[_mlir.SIGNATURE] = _mlir.to_attribute(self._signature.to_json())
+            if gradient:
+                attributes[_mlir.GRADIENT] = ir.StringAttr.get(gradient)
+            elif _mlir.GRADIENT in attributes:
+                del attributes[_mlir.GRADIENT]
+        return module
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return build_graph(self._parse(), self._signature)
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        module = self._parse()
+        gradient: bytes | str = _NO_GRADIENT
+        if self._manifest is not None:  # Its checksum shows that nobody has edited the program.
+            gradient = (
+                self._manifest.no_gradient
+                or module.operation.attributes[_mlir.GRADIENT].value_bytes
+            )
+        return Runner(self._code, module, self._signature, gradient)
+
+
+def write_whole(path: pathlib.Path, data: bytes) -> None:
+    """Writes a file and its folders, so that a failure leaves an older file as it was."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def bundle_program(manifest: Manifest) -> Program:
+    code = manifest.verified(_manifest.PROGRAM).read_bytes()
+    return Program(code, manifest.signature, manifest=manifest)
+
+
+def load_program(path: str | os.PathLike[str]) -> Program:
+    """Opens a bundle, StableHLO text or bytecode, or the bytes of a `jax.export.Exported`.
+
+    The content decides the format, not the suffix. A file is refused if it is damaged, larger
+    than 2 GiB, nested more than 100 deep, or more than 2,000,000 operations long.
+
+    Raises:
+        FileNotFoundError: There is nothing at `path`.
+        ValueError: It is not a program that this JAX can read. The message says why.
+    """
+    path = pathlib.Path(path)
+    return bundle_program(_manifest.read(path)) if path.is_dir() else Program(*_files.read(path))
+
+
+def as_program(source: Program | str | os.PathLike[str]) -> Program:
+    return source if isinstance(source, Program) else load_program(source)

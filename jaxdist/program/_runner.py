@@ -1,0 +1,152 @@
+"""Calls a stored program: checks the arguments, compiles once for each shape, and differentiates."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdist import _names
+from jaxdist._compat import export as compat
+from jaxdist._compat import mlir_probe
+from jaxdist.program import _mlir, _tree
+from jaxdist.program._signature import Signature, check_shapes, conform
+from jaxdist.program._spec import Variable, is_key
+from jaxdist.program._trace import differentiable
+
+_ONCE = "A loaded model can be differentiated only once. Use its source for higher derivatives."
+
+
+def precision(variables: Sequence[Variable]) -> Callable[[], contextlib.AbstractContextManager]:
+    """Returns a context that turns on 64-bit types, if the variables need them."""
+    wide = (np.int64, np.uint64, np.float64, np.complex128)
+    if any(not is_key(v.dtype) and v.dtype in wide for v in variables):
+        return functools.partial(jax.enable_x64, True)
+    return contextlib.nullcontext
+
+
+def _with_gradient(
+    forward: Callable[..., list[Any]],
+    backward: Callable[..., list[Any]],
+    varied: Sequence[int],
+    measured: Sequence[int],
+) -> Callable[..., list[Any]]:
+    @jax.custom_vjp
+    def call(*args: Any) -> list[Any]:
+        return forward(*args)
+
+    def pull_back(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        found = backward(*args, *(cotangents[i] for i in measured))
+        by_position = dict(zip(varied, found, strict=True))
+        return tuple(by_position.get(i) for i in range(len(args)))
+
+    call.defvjp(lambda *args: (call(*args), args), pull_back)
+    return call
+
+
+class Runner:
+    """Runs `code`. With a `gradient` (bytecode; else the reason for none) it has a VJP."""
+
+    def __init__(self, code: bytes, module: Any, signature: Signature, gradient: bytes | str):
+        self._code, self._signature, self._gradient = code, signature, gradient
+        self._ins = [_mlir.physical(v) for v in (*signature.weights, *signature.inputs)]
+        self._outs = [_mlir.physical(v) for v in signature.outputs]
+        self._check_runnable(module)
+        self._needs_refinement = (
+            len(signature.platforms) > 1
+            or bool(_mlir.module_attribute(module, "jax.uses_shape_polymorphism"))
+            or any(variable.size is None for variable in self._ins)
+        )
+        self._nest = _tree.builder(signature.result)
+        self._precision = precision([*self._ins, *self._outs])
+        if signature.devices == 1:
+            self._jitted = jax.jit(self._call)
+        else:
+            mesh = jax.sharding.Mesh(jax.devices()[: signature.devices], "devices")
+            everywhere = jax.NamedSharding(mesh, jax.P())
+            self._jitted = jax.jit(self._call, in_shardings=everywhere, out_shardings=everywhere)
+
+    def _check_runnable(self, module: Any) -> None:
+        signature = self._signature
+        if odd := [v.name for v in (*self._ins, *self._outs) if v.dtype == object]:
+            raise ValueError(f"The program cannot be run: {odd[0]!r} is not an array.")
+        extra = len(_mlir.main_block(module).arguments) - len(signature.parameters)
+        if extra and len(signature.platforms) < 2:
+            raise ValueError(
+                "The program serves several platforms but does not say which. Export it for one, "
+                "or give jaxdist the bytes of Exported.serialize()."
+            )
+        if signature.devices > jax.device_count():
+            raise ValueError(
+                f"The program runs on {signature.devices} devices, and this process has "
+                f"{jax.device_count()}. On a CPU, set JAX_NUM_CPU_DEVICES={signature.devices} "
+                "before JAX starts."
+            )
+
+    def _function(self, code: bytes, ins: Any, outs: Any, no_gradient: str) -> Any:
+        return compat.as_function(
+            code,
+            ins,
+            outs,
+            platforms=self._signature.platforms,
+            no_gradient=no_gradient,
+            needs_refinement=self._needs_refinement,
+            devices=self._signature.devices,
+            kept=self._signature.kept,
+        )
+
+    @functools.cached_property
+    def _general(self) -> Callable[..., list[Any]]:
+        scope = jax.export.SymbolicScope(self._signature.constraints)
+        ins, outs = ([v.struct(scope) for v in group] for group in (self._ins, self._outs))
+        if isinstance(self._gradient, str):
+            return self._function(self._code, ins, outs, self._gradient)
+        varied, measured = differentiable(ins), differentiable(outs)
+        backward_types = [*ins, *(outs[i] for i in measured)], [ins[i] for i in varied]
+        backward = self._function(self._gradient, *backward_types, _ONCE)
+        forward = self._function(self._code, ins, outs, _ONCE)
+        return _with_gradient(forward, backward, varied, measured)
+
+    def _special(self, args: Sequence[Any]) -> Callable[..., list[Any]]:
+        """Serves a program from another tool, whose outputs' sizes only refinement can tell."""
+        module = _mlir.specialize(self._code, [arg.shape for arg in args], None)
+        types = (value.type for value in _mlir.returned(_mlir.main_block(module)))
+        outs = [jax.ShapeDtypeStruct(*_mlir.shape_and_dtype(t)) for t in types]
+        return self._function(mlir_probe.serialize(module), args, outs, str(self._gradient))
+
+    def _call(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        args = [_mlir.to_physical(value) for value in (*weights, *inputs)]
+        check_shapes(self._ins, [arg.shape for arg in args], self._signature.constraints)
+        unknown_sizes = any(-1 in variable.dims for variable in self._outs)
+        results = (self._special(args) if unknown_sizes else self._general)(*args)
+        outputs = zip(self._signature.outputs, results, strict=True)
+        return [_mlir.from_physical(variable.dtype, value) for variable, value in outputs]
+
+    def weights(self, variables: Any) -> list[Any]:
+        """Returns the program's weights, in order, from a flat dict or a model."""
+        wanted = self._signature.weights
+        if not (isinstance(variables, Mapping) and all(v.name in variables for v in wanted)):
+            variables = _names.split(variables)[1]
+        if missing := [v.name for v in wanted if v.name not in variables]:
+            more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+            raise ValueError(f"The variables lack the weights {missing[:5]}{more}.")
+        return [conform(variable, variables[variable.name]) for variable in wanted]
+
+    def flat(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Returns the flat outputs. Shapes are checked while tracing, so only once each."""
+        inputs = [conform(*pair) for pair in zip(self._signature.inputs, inputs, strict=True)]
+        try:
+            with self._precision():
+                return self._jitted(weights, inputs)
+        except jax.errors.JaxRuntimeError as error:
+            raise ValueError(f"JAX {jax.__version__} cannot run the program: {error}") from error
+
+    def __call__(self, weights: Sequence[Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+        return self._nest(self.flat(weights, self._signature.bind(args, kwargs)))
+
+    def compile(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        """Returns XLA's executable for arguments of these types."""
+        with self._precision():
+            return self._jitted.lower(weights, inputs).compile()
