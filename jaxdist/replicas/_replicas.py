@@ -171,7 +171,7 @@ class Replicas:
         return self.mesh.size
 
     def mirror(self, tree: Any) -> Any:
-        """Returns `tree` with each array or number `Mirrored`: a copy of rank 0's on each device."""
+        """Returns `tree` with each array or number `Mirrored`: rank 0's, on every device."""
 
         def copy(path: KeyPath, leaf: Any) -> Any:
             if not _is_numeric(leaf):

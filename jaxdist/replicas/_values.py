@@ -64,13 +64,10 @@ class MirroredVariable:
 
     @functools.cached_property
     def _components(self) -> tuple[jax.Array, ...]:
-        shards = {shard.device: shard.data for shard in self.value.addressable_shards}
         # New objects over the same buffers: two variables may be made from one array.
         components = tuple(
-            jax.make_array_from_single_device_arrays(
-                self.value.shape, jax.sharding.SingleDeviceSharding(device), [shards[device]]
-            )
-            for device in self.replicas.local_devices
+            jax.make_array_from_single_device_arrays(part.shape, part.sharding, [part])
+            for part in self.replicas._parts(self.value)
         )
         _OWNERS.update((id(component), self) for component in components)
         return components
