@@ -1,15 +1,149 @@
-"""The private parts of `jax.distributed`: its key-value store and Gloo's address."""
+"""What `jax.distributed` keeps private: its key-value store, Gloo's address and the roll call.
 
+JAX is imported inside the functions, so that the launcher starts without it.
+"""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from jax._src import distributed, xla_bridge
+_ABSENT_TASKS = re.compile(
+    r"Wait_for_all_tasks_to_register.*?timed out task names:\n((?:\d+\n)+)", re.DOTALL
+)
 
 
-def client() -> Any:
-    """Returns the coordinator's client, or None unless this process has peers."""
-    state = distributed.global_state
-    return state.client if state.num_processes > 1 else None
+def _state() -> Any:
+    from jax._src.distributed import global_state
+
+    return global_state
+
+
+class Store:
+    """The coordinator's key-value store. Keys are paths, and calls hang if rank 0 is frozen."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.rank: int = _state().process_id
+        self.size: int = _state().num_processes
+
+    def is_open(self) -> bool:
+        return _state().client is self._client
+
+    def put(self, key: str, value: str) -> None:
+        self._client.key_value_set(key, value, allow_overwrite=True)
+
+    def propose(self, key: str, value: str) -> str:
+        """Sets `key` unless another rank has done so, and returns what it holds."""
+        with _unless_status("ALREADY_EXISTS"):
+            self._client.key_value_set(key, value)
+            return value
+        return self._client.key_value_try_get(key)
+
+    def get(self, key: str, wait: float = 0.0) -> str | None:
+        """Returns the value, or None if it is not set within `wait` seconds."""
+        with _unless_status("NOT_FOUND", "DEADLINE_EXCEEDED"):
+            if wait <= 0:
+                return self._client.key_value_try_get(key)
+            return self._client.blocking_key_value_get(key, max(1, int(wait * 1000)))
+        return None
+
+    def by_rank(self, folder: str) -> dict[int, str]:
+        """Returns the values of the keys `<folder>/<rank>`."""
+        entries = self._client.key_value_dir_get(folder)
+        return {int(key.rpartition("/")[2]): value for key, value in entries}
+
+    def increment(self, key: str) -> int:
+        return self._client.key_value_increment(key, 1)
+
+    def delete(self, path: str) -> None:
+        """Deletes a key and everything under it."""
+        self._client.key_value_delete(path)
+
+
+@contextlib.contextmanager
+def _unless_status(*statuses: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith(statuses):
+            raise
+
+
+def open_store() -> Store | None:
+    """Returns the store, or None unless this process has peers."""
+    state = _state()
+    return Store(state.client) if state.client is not None and state.num_processes > 1 else None
 
 
 def backend_started() -> bool:
+    from jax._src import xla_bridge
+
     return xla_bridge.backends_are_initialized()
+
+
+def bind_gloo(*, address: str | None = None, interface: str | None = None) -> None:
+    """Chooses where Gloo listens. Left alone it takes whatever the host's name resolves to."""
+    import jax
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+    from jax.extend.backend import register_backend_factory
+
+    if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+        return
+
+    def make_client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(_state().client, address, interface)
+        return xla_bridge.make_cpu_client(gloo)
+
+    register_backend_factory("cpu", make_client, fail_quietly=False)
+
+
+@contextlib.contextmanager
+def roll_call(seconds: int) -> Iterator[None]:
+    """Bounds rank 0's `jax.distributed.initialize`, which then raises a TimeoutError.
+
+    Left alone it aborts the process and names nobody. With a deadline of its own the
+    coordinator logs who is absent, which `absent_ranks` reads.
+    """
+    from jax._src.lib import _jax
+
+    service, client = _jax.get_distributed_runtime_service, _jax.get_distributed_runtime_client
+    module: Any = _jax
+    module.get_distributed_runtime_service = functools.partial(
+        service, cluster_register_timeout=seconds
+    )
+    # Any callback replaces the abort. jaxlib fails to pass it the status, hence the bad cast.
+    module.get_distributed_runtime_client = functools.partial(
+        client, missed_heartbeat_callback=print
+    )
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("bad_cast|DEADLINE_EXCEEDED", str(error)):
+            raise
+        _state().client = None
+        _state().shutdown()
+        raise TimeoutError from None
+    finally:
+        module.get_distributed_runtime_service = service
+        module.get_distributed_runtime_client = client
+
+
+def absent_ranks(log: str) -> list[int]:
+    """Returns the ranks that a process's stderr lists as never having joined."""
+    found = _ABSENT_TASKS.search(log)
+    return sorted(map(int, found[1].split())) if found else []
+
+
+def lost_coordinator(log: str) -> bool:
+    """Whether a process's stderr shows that JAX aborted it because rank 0 was gone."""
+    return bool(re.search(r"service detected fatal errors.*absl::Status: UNAVAILABLE", log))
+
+
+def is_broken_connection(error: BaseException) -> bool:
+    """Whether `error` may be no more than the echo of another process's death."""
+    return isinstance(error, RuntimeError | ValueError) and bool(
+        re.search(r"Gloo|NCCL|CoordinationService", str(error))
+    )

@@ -87,7 +87,7 @@ def bucket_error(positives: ArrayLike, negatives: ArrayLike) -> jax.Array:
 
     def visit(
         carry: tuple[jax.Array, jax.Array], item: tuple[jax.Array, jax.Array, jax.Array]
-    ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         (first, pool), (index, clicks, rows) = carry, item
         afresh = index - first > span
         first = jnp.where(afresh, index, first)
@@ -97,14 +97,14 @@ def bucket_error(positives: ArrayLike, negatives: ArrayLike) -> jax.Array:
         judged = 1 - _ratio(expected, rows) < _POOL_ERROR**2 * expected
         weight = jnp.where(judged, rows, 0)
         error = jnp.abs(_ratio(clicks, expected) - 1)
-        return (jnp.where(judged, -bins - 1, first), pool), (weight * error, weight)
+        return (jnp.where(judged, -bins - 1, first), pool), jnp.stack([weight * error, weight])
 
     # Made from the data, so that under `shard_map` the carry varies as the data does.
     empty = jnp.zeros_like(positives, shape=3)
     start = (jnp.full_like(positives, -bins - 1, dtype=jnp.int32, shape=()), empty)
     items = (jnp.arange(bins, dtype=jnp.int32), positives, positives + negatives)
-    _, (errors, weights) = jax.lax.scan(visit, start, items)
-    return _ratio(errors.sum(), weights.sum())
+    error, weight = jax.lax.scan(visit, start, items)[1].sum(axis=0)
+    return _ratio(error, weight)
 
 
 def click_through_figures(

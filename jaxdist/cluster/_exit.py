@@ -1,0 +1,107 @@
+"""What happens when a rank's script ends: by an exception, by `sys.exit`, or at its last line.
+
+Left alone, JAX waits at exit for every peer, while they wait for this rank in a collective.
+"""
+
+import atexit
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, NoReturn
+
+from jaxdist._compat import cluster as compat
+from jaxdist.cluster._faults import Fault
+from jaxdist.cluster._waiting import Wait
+from jaxdist.cluster._watchdog import Watchdog
+
+_MAX_QUOTED = 400
+_THE_END = "the end of the script (put long work of one rank in `jaxdist.cluster.busy`)"
+
+
+def install(watchdog: Watchdog) -> None:
+    """Makes every way out of the script lead through `watchdog`."""
+    previous_hook = sys.excepthook
+    exit_codes: list[object] = [0]
+
+    def on_exception(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if not watchdog.store.is_open():
+            return previous_hook(kind, error, trace)
+        echo_of = watchdog.find_dead() if compat.is_broken_connection(error) else None
+        try:
+            if not echo_of:
+                previous_hook(kind, error, trace)
+        finally:
+            watchdog.end(echo_of or _fault_of(error, watchdog))
+
+    class Exit(SystemExit):
+        """Python tells neither hooks nor `atexit` the status, but it reads it from `code`."""
+
+        @property
+        def code(self) -> Any:  # type: ignore[override]
+            code = self.args[0] if self.args else None
+            if sys._getframe().f_back is None:  # The interpreter asks: nobody caught this.
+                exit_codes.append(code)
+            return code
+
+    def exit_noting_status(status: object = None, /) -> NoReturn:
+        raise Exit(*(() if status is None else (status,)))
+
+    sys.excepthook = on_exception
+    sys.exit = exit_noting_status
+    # Registered after JAX's own hook, and so run before it.
+    atexit.register(lambda: _leave(watchdog, exit_codes[-1]))
+
+
+def _fault_of(error: BaseException, watchdog: Watchdog) -> Fault:
+    if watchdog.raised and any(link is watchdog.raised[1] for link in _chain(error)):
+        return watchdog.raised[0]
+    summary = traceback.TracebackException(type(error), error, None)
+    message = str(summary).strip()[:_MAX_QUOTED]
+    cause = f"raised {type(error).__name__}{': ' if message else ''}{message}"
+    return Fault((watchdog.store.rank,), cause)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def _leave(watchdog: Watchdog, code: object) -> None:
+    if not watchdog.store.is_open():
+        return
+    # After SIGTERM all ranks leave together, and none may cut another's last work short.
+    if code not in (None, 0, 128 + signal.SIGTERM):
+        status = code if isinstance(code, int) else 1
+        own = Fault((watchdog.store.rank,), f"exited with status {status}")
+        # The script may have caught a peer's fault and turned it into this status.
+        fault = watchdog.raised[0] if watchdog.raised else watchdog.find_dead() or own
+        watchdog.end(fault, status)
+    try:
+        _wait_for_peers(watchdog)
+    except KeyboardInterrupt:
+        watchdog.end(Fault((watchdog.store.rank,), "was interrupted"))
+    watchdog.stop()
+
+
+def _wait_for_peers(watchdog: Watchdog) -> None:
+    watchdog.exited = True
+    wait = Wait(_THE_END, watchdog.timeout, watchdog.clock)
+    pause = 0.005
+    with watchdog.waiting():
+        watchdog.publish()
+        while True:
+            statuses = watchdog.statuses()
+            running = [rank for rank, status in statuses.items() if not status.exited]
+            if all(launch.finished() for launch in list(watchdog.pending)):
+                if not running:
+                    return
+                if fault := wait.judge(statuses, running, watchdog.clock):
+                    watchdog.end(fault)
+            time.sleep(pause)
+            pause = min(1.5 * pause, watchdog.tick)

@@ -1,0 +1,113 @@
+"""`initialize`: joining the job, if there is one, and setting this process up for training."""
+
+import os
+from collections.abc import Sequence
+
+from jaxdist._compat import cluster as compat
+from jaxdist.cluster import _gpus, _job, _join, _tuning
+from jaxdist.cluster._spec import ClusterSpec
+
+_TOO_LATE = "Call `jaxdist.initialize` before any other use of JAX; in a notebook, restart first."
+
+
+def initialize(
+    cluster: ClusterSpec | None = None,
+    *,
+    cpu_devices: int | None = None,
+    local_device_ids: int | Sequence[int] | None = None,
+    auto_detect: bool = False,
+    timeout: float | None = None,
+    tune: bool = True,
+) -> None:
+    """Joins the job that this process was launched in, if any. Call it before other use of JAX.
+
+    With peers, a fault on any rank from here on ends all of them and names that rank. A repeated
+    call with the same arguments does nothing.
+
+    Args:
+        cluster: This process's place in the job. By default it is read from the environment of
+            `jaxdist launch`, torchrun, Paddle, Open MPI or Slurm; without one the process stays
+            alone and opens no port.
+        cpu_devices: How many CPU devices this process has.
+        local_device_ids: The GPUs of this process, among those visible. By default the
+            processes of a host share them out equally.
+        auto_detect: If no launcher is found, lets JAX look for a TPU pod or a Kubernetes job,
+            which queries their metadata services.
+        timeout: The seconds to wait for a peer, in joining and ever after. The default is
+            `JAXDIST_TIMEOUT`, or 600.
+        tune: Whether to set glibc's allocator for speed when training on CPU. `MALLOC_*`
+            variables and `JAXDIST_TUNE=0` also leave it alone.
+
+    Raises:
+        TimeoutError: A rank did not join.
+        OSError: The coordinator's port is taken.
+        RuntimeError: JAX is already running, with other devices or in another job.
+
+    Examples:
+        >>> import jax
+        >>> initialize(tune=False)
+        >>> jax.process_index(), jax.process_count()
+        (0, 1)
+    """
+    import jax
+
+    if not isinstance(cluster, ClusterSpec | None):
+        raise TypeError(
+            f"cluster must be a jaxdist.ClusterSpec, not {cluster!r}. The number of devices is "
+            "passed as `cpu_devices=`."
+        )
+    seconds = _job.checked_timeout(timeout)
+    _set_cpu_devices(cpu_devices)
+    _set_gpus(local_device_ids)
+    accelerated = _gpus.uses_accelerators(jax.config.values["jax_platforms"])
+    if tune and _tuning.enabled() and not accelerated:
+        _tuning.keep_freed_memory()
+
+    if jax.distributed.is_initialized():
+        if cluster:
+            _join.require_joined(cluster)
+        if (watchdog := _job.current(seconds)) and timeout is not None:
+            watchdog.timeout = seconds
+        return
+    cluster = cluster or ClusterSpec.from_environment()
+    has_peers = cluster.size > 1 if cluster else auto_detect
+    if not has_peers:
+        return
+    if compat.backend_started():
+        raise RuntimeError(f"JAX has already started, so this process cannot join. {_TOO_LATE}")
+    if cluster:
+        chosen = local_device_ids is not None or "JAX_LOCAL_DEVICE_IDS" in os.environ
+        _join.join(cluster, seconds, share_gpus=accelerated and not chosen)
+    else:
+        _join.connect(seconds, local_device_ids=local_device_ids)
+    if _job.current(seconds):
+        _join.open_connections()
+
+
+def _set_cpu_devices(count: int | None) -> None:
+    import jax
+
+    if count is None:
+        return
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise ValueError(f"cpu_devices must be a whole number of at least 1, not {count!r}.")
+    if not compat.backend_started():
+        jax.config.update("jax_num_cpu_devices", count)
+    elif (found := len(jax.local_devices(backend="cpu"))) != count:
+        raise RuntimeError(
+            f"JAX has already started with {found} CPU device(s), not {count}. {_TOO_LATE}"
+        )
+
+
+def _set_gpus(ids: int | Sequence[int] | None) -> None:
+    import jax
+
+    if ids is None:
+        return
+    ids = [ids] if isinstance(ids, int) else list(ids)
+    if not ids or not all(isinstance(index, int) and index >= 0 for index in ids):
+        raise ValueError(f"local_device_ids must be GPU numbers such as [0, 1], not {ids!r}.")
+    current = jax.config.values["jax_cuda_visible_devices"]
+    if compat.backend_started() and current != ",".join(map(str, ids)):
+        raise RuntimeError(f"JAX has already started, with other GPUs than {ids}. {_TOO_LATE}")
+    _gpus.select(ids)

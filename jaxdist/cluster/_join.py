@@ -1,0 +1,190 @@
+"""Connecting the processes of a job, within a deadline and on the right addresses and GPUs."""
+
+import concurrent.futures
+import contextlib
+import math
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from jaxdist._compat import cluster as compat
+from jaxdist.cluster import _gpus, _job, _network
+from jaxdist.cluster._faults import Fault, FaultLog
+from jaxdist.cluster._gather import barrier, gather
+from jaxdist.cluster._spec import ClusterSpec
+
+# JAX's own deadlines abort the process and explain little, so they come this long after ours.
+_BACKSTOP_SECONDS = 30
+_POLL_SECONDS = 0.02
+
+_joined: ClusterSpec | None = None
+
+
+def join(cluster: ClusterSpec, timeout: float, *, share_gpus: bool) -> None:
+    """Joins a job of several processes. It starts no backend."""
+    global _joined
+    coordinator = str(cluster.coordinator)
+    interface = cluster.interface or os.environ.get("JAXDIST_INTERFACE")
+    if interface:
+        _network.require_interface(interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    _network.bypass_proxy(coordinator)
+    options = {
+        "coordinator_address": coordinator,
+        "num_processes": cluster.size,
+        "process_id": cluster.rank,
+        "cluster_detection_method": "deactivate",
+    }
+    route = None
+    if cluster.rank == 0:
+        _coordinate(cluster, timeout, options)
+    else:
+        route = _await_coordinator(coordinator, timeout)
+        connect(timeout, **options)
+    _joined = cluster
+    _job.current(timeout)
+
+    routes = gather("routes", route)
+    address = None if interface else _network.reachable_address(cluster.rank, routes)
+    compat.bind_gloo(address=address, interface=interface)
+    _share_gpus(cluster, wanted=share_gpus)
+
+
+def require_joined(cluster: ClusterSpec) -> None:
+    """Raises unless `cluster` is the job that this process is already in."""
+    store = compat.open_store()
+    rank, size = (store.rank, store.size) if store else (0, 1)
+    elsewhere = _joined is not None and _joined.coordinator != cluster.coordinator
+    if elsewhere or (rank, size) != (cluster.rank, cluster.size):
+        where = f" at {_joined.coordinator}" if _joined else ""
+        raise RuntimeError(
+            f"This process is already rank {rank} of {size}{where}, and cannot also be {cluster}. "
+            "Start a new process for another job."
+        )
+
+
+def connect(timeout: float, **options: Any) -> None:
+    """Calls `jax.distributed.initialize` on a thread, since nothing can interrupt it."""
+    import jax
+
+    backstop = math.ceil(timeout) + _BACKSTOP_SECONDS
+    outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def call() -> None:
+        try:
+            jax.distributed.initialize(
+                initialization_timeout=backstop,
+                heartbeat_timeout_seconds=backstop,
+                shutdown_timeout_seconds=backstop,
+                **options,
+            )
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, name="jaxdist_connect", daemon=True).start()
+    while not concurrent.futures.wait([outcome], _POLL_SECONDS).done:
+        _leave_if_a_peer_is_gone()
+    outcome.result()
+    # JAX installs a SIGTERM handler behind Python's back, which only writes a log line.
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+def open_connections() -> None:
+    """Runs a tiny collective now: the first one gives a late peer 30 s, whatever `timeout` is."""
+    import jax
+    import numpy as np
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    with _job.busy("starting its devices"):
+        mesh = Mesh(np.array(jax.devices()), ("all",))
+        everywhere = PartitionSpec()
+        one = jax.make_array_from_callback(
+            (), NamedSharding(mesh, everywhere), lambda _: np.float32(1)
+        )
+        total = jax.shard_map(
+            lambda x: jax.lax.psum(x, "all"),
+            mesh=mesh,
+            in_specs=everywhere,
+            out_specs=everywhere,
+            check_vma=False,
+        )
+        compiled = jax.jit(total).lower(one).compile()
+    barrier("jaxdist.initialize")
+    with _without_stdout():
+        _job.launch_collective("the first collective", compiled, one).block_until_ready()
+
+
+@contextlib.contextmanager
+def _without_stdout() -> Iterator[None]:
+    """Hides Gloo's greeting, which calls each device a rank and would spoil piped output."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def _coordinate(cluster: ClusterSpec, timeout: float, options: dict[str, Any]) -> None:
+    address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or str(cluster.coordinator)
+    listening = _network.listening_address(address)
+    try:
+        with compat.roll_call(math.ceil(timeout)):
+            connect(timeout, coordinator_bind_address=listening, **options)
+    except TimeoutError:
+        late = f"did not join at {cluster.coordinator} within {timeout:g} s"
+        listed = Fault((), f'the ranks listed above as "timed out task names" {late}')
+        raise _absence(Fault((1,), late) if cluster.size == 2 else listed) from None
+
+
+def _await_coordinator(coordinator: str, timeout: float) -> tuple[str, str]:
+    """Polls, because gRPC backs off for a second or more after a refused connection."""
+    deadline = time.monotonic() + timeout
+    pause = _POLL_SECONDS
+    while (route := _network.route_to(coordinator)) is None:
+        _leave_if_a_peer_is_gone()
+        if time.monotonic() > deadline:
+            raise _absence(Fault((0,), f"did not answer at {coordinator} within {timeout:g} s"))
+        time.sleep(pause)
+        pause = min(1.05 * pause, 0.5)
+    return route
+
+
+def _absence(fault: Fault) -> TimeoutError:
+    if log := FaultLog.of_launcher():
+        log.add("verdict", fault)
+    return TimeoutError(
+        f"{fault}. Check that every process was started, with the same coordinator and size, "
+        "and that no firewall lies between them; or raise `timeout`."
+    )
+
+
+def _leave_if_a_peer_is_gone() -> None:
+    log = FaultLog.of_launcher()
+    if log and (fault := log.first("notice")):
+        log.add("verdict", fault)
+        os._exit(1)  # A normal exit would wait for the connection.
+
+
+def _share_gpus(cluster: ClusterSpec, *, wanted: bool) -> None:
+    """Divides GPUs among the ranks that see the very same ones, whichever launcher began them."""
+    gpus = _gpus.visible_gpus() if wanted else []
+    # Under Slurm every task may call its own GPU "0", so the UUIDs are compared as well.
+    view = [socket.gethostname(), _gpus.installed_gpus(), gpus] if gpus else None
+    order = cluster.rank if cluster.local_rank is None else cluster.local_rank
+    everyone = enumerate(gather("gpus", [view, order]))
+    rivals = sorted((place, rank) for rank, (theirs, place) in everyone if theirs == view)
+    if gpus and len(rivals) > 1:
+        position = rivals.index((order, cluster.rank))
+        _gpus.select(_gpus.share(range(len(gpus)), position, len(rivals)))

@@ -1,0 +1,63 @@
+"""Process-wide settings that make CPU training faster. `JAXDIST_TUNE=0` turns all of them off."""
+
+import contextlib
+import ctypes
+import os
+import pathlib
+import platform
+from collections.abc import Iterator, Sequence
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+
+
+def enabled() -> bool:
+    return os.environ.get("JAXDIST_TUNE", "1").lower() not in ("0", "false", "no", "off")
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse XLA's temporaries, which it would map and fault in at every step."""
+    users_own = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name.startswith("MALLOC_") for name in os.environ
+    )
+    if users_own or platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    mallopt(_M_ARENA_MAX, 1)  # Other arenas map their large blocks whatever the settings above.
+
+
+def share_of_cores(position: int, processes: int) -> Sequence[int]:
+    """Returns one of `processes` equal, disjoint sets of cores, or none if they are too few."""
+    if not hasattr(os, "sched_getaffinity"):
+        return ()
+    cores = sorted(os.sched_getaffinity(0), key=_place)
+    each = len(cores) // processes
+    return cores[position * each : (position + 1) * each]
+
+
+def _place(core: int) -> tuple[int, ...]:
+    """Orders cores so that a socket's, and a physical core's hardware threads, stay together."""
+    topology = pathlib.Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    try:
+        ids = [int((topology / name).read_text()) for name in ("physical_package_id", "core_id")]
+    except OSError:
+        ids = []
+    return (*ids, core)
+
+
+@contextlib.contextmanager
+def pinned(cores: Sequence[int]) -> Iterator[None]:
+    """Processes started inside keep to `cores`. XLA and BLAS size their thread pools to fit."""
+    if not cores:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
