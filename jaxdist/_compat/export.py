@@ -7,14 +7,12 @@ from typing import Any
 
 import jax
 from jax._src import config as _config
-from jax._src.export import shape_poly as _shape_poly
 from jax.extend import mlir as _extend_mlir
 from jax.extend.mlir import ir as _ir
 from jax.interpreters import mlir as _mlir
 from jax.interpreters import partial_eval as _partial_eval
 
 ir: Any = _ir  # The bindings' stubs know nothing of their automatic downcasts.
-UnexpectedDimVar = _shape_poly.UnexpectedDimVar
 
 _CALLING_CONVENTION = 10
 

@@ -55,27 +55,19 @@ def _from_jax_export(data: bytes) -> tuple[bytes, Signature]:
             f"it is not StableHLO text or bytecode, and jax.export cannot read it ({error})"
         ) from None
     code = _parse_apart(bytes(exported.mlir_module_serialized))
-    ins, outs = (
-        tree.unflatten(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
-        for tree, avals in (
-            (exported.in_tree, exported.in_avals),
-            (exported.out_tree, exported.out_avals),
-        )
-    )
-    args, kwargs = ins
+    args, kwargs = exported.in_tree.unflatten(_trace.structs_of(exported.in_avals))
+    outs = exported.out_tree.unflatten(_trace.structs_of(exported.out_avals))
     names = [*(f"input{i}" for i in range(len(args))), *kwargs]
     with jax.enable_x64(True):
         inputs, arguments = _trace.describe_inputs([*args, *kwargs.values()], names)
     _, outputs, result = _trace.describe_outputs(outs)
-    sizes = [size for aval in exported.in_avals for size in aval.shape]
-    scopes = [size.scope for size in sizes if jax.export.is_symbolic_dim(size)]
     return code, Signature(
         (),
         tuple(inputs),
         outputs,
         arguments,
         result,
-        compat.constraints_of(scopes[0]) if scopes else (),
+        compat.constraints_of(_trace.scope_of(exported.in_avals)),
         tuple(exported.platforms),
         exported.nr_devices,
         tuple(exported.module_kept_var_idx),
@@ -125,7 +117,7 @@ def _stored_signature(module: Any) -> Signature:
     return signature
 
 
-def _check_signature(module: Any, signature: Signature) -> None:
+def check_signature(module: Any, signature: Signature) -> None:
     block = _mlir.main_block(module)
     arguments = list(block.arguments)[_has_platform_index(module) :]
     fix = f"Make the module's attribute {_mlir.SIGNATURE} agree, or delete it"
@@ -160,7 +152,7 @@ def _read(path: pathlib.Path) -> tuple[bytes, Signature]:
     if signature is None:
         stored = _mlir.SIGNATURE in module.operation.attributes
         signature = _stored_signature(module) if stored else _inferred_signature(module)
-    _check_signature(module, signature)
+    check_signature(module, signature)
     return code, signature
 
 

@@ -94,7 +94,14 @@ def is_bundle(directory: pathlib.Path) -> bool:
     return True
 
 
+def set_aside(directory: pathlib.Path) -> pathlib.Path:
+    """Returns where a save keeps the older bundle for a moment, if folders cannot be swapped."""
+    return directory.with_name(f".{directory.name}.older")
+
+
 def read(directory: pathlib.Path) -> Manifest:
+    if not directory.exists() and set_aside(directory).is_dir():
+        directory = set_aside(directory)
     if not directory.exists():
         raise FileNotFoundError(f"There is no bundle at {directory}.")
     if not directory.is_dir():

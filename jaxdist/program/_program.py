@@ -80,15 +80,13 @@ class Program:
     @classmethod
     def from_jaxpr(cls, jaxpr: Any, *, platforms: Sequence[str] | None = None) -> "Program":
         """Lowers what `jax.make_jaxpr` returned. Its inputs are `input0`, `input1` and so on."""
-        specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
-        sizes = [size for spec in specs for size in spec.shape]
-        scope = next((size.scope for size in sizes if jax.export.is_symbolic_dim(size)), None)
+        specs = _trace.structs_of(jaxpr.in_avals)
 
         def call(_: Any, *args: Any) -> Any:
             results = jaxpr_as_fun(jaxpr)(*args)
             return results[0] if len(results) == 1 else tuple(results)
 
-        traced = _trace.trace(call, specs, {}, (), scope=scope)
+        traced = _trace.trace(call, specs, {}, (), scope=_trace.scope_of(specs))
         return cls(*_trace.lower(traced, platforms), jaxpr=jaxpr)
 
     @property
@@ -243,7 +241,9 @@ def load_program(path: str | os.PathLike[str]) -> Program:
         ValueError: It is not a program that this JAX can read. The message says why.
     """
     path = pathlib.Path(path)
-    return bundle_program(_manifest.read(path)) if path.is_dir() else Program(*_files.read(path))
+    if path.is_dir() or (not path.exists() and _manifest.set_aside(path).is_dir()):
+        return bundle_program(_manifest.read(path))
+    return Program(*_files.read(path))
 
 
 def as_program(source: Program | str | os.PathLike[str]) -> Program:

@@ -1,4 +1,4 @@
-"""Calls a stored program: checks the arguments, compiles once for each shape, and differentiates."""
+"""Calls a stored program: checks arguments, compiles once for each shape, and differentiates."""
 
 import contextlib
 import functools

@@ -131,7 +131,7 @@ def conform(variable: Variable, value: Any) -> Any:
     given = getattr(value, "dtype", None)
     if given is not None and given == variable.dtype:
         return value
-    weak = given is None or getattr(jax.typeof(value) if _is_jax(value) else 0, "weak_type", False)
+    weak = given is None or getattr(value, "weak_type", False)
     if isinstance(value, jax.core.Tracer):
         if weak and jnp.result_type(value, variable.dtype) == variable.dtype:
             return jnp.asarray(value, variable.dtype)
@@ -153,10 +153,6 @@ def conform(variable: Variable, value: Any) -> Any:
         f"{_label(variable)} must be {variable.dtype}, but is {given}. "
         "Convert it, for example with .astype()."
     )
-
-
-def _is_jax(value: Any) -> bool:
-    return isinstance(value, jax.Array)
 
 
 def _narrow(variable: Variable, array: np.ndarray) -> np.ndarray:

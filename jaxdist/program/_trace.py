@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,16 +34,17 @@ def is_spec(value: Any) -> bool:
     return isinstance(value, InputSpec | jax.ShapeDtypeStruct | jax.Array | np.ndarray)
 
 
-def _holds_no_spec(node: Any) -> bool:
+def is_constant(node: Any) -> bool:
+    """Whether this part of a spec holds no input."""
     return not _tree.flatten(node, is_spec, keep_constants=False)[0]
 
 
 def flatten_specs(specs: Any) -> tuple[list[Any], Any]:
     """Flattens down to inputs and whole constants, which stay the very objects given."""
-    return jax.tree.flatten(specs, is_leaf=lambda n: n is not specs and _holds_no_spec(n))
+    return jax.tree.flatten(specs, is_leaf=lambda n: n is not specs and is_constant(n))
 
 
-def _canonical(dtype: Any) -> Any:
+def canonical(dtype: Any) -> Any:
     return dtype if is_key(dtype) else jax.dtypes.canonicalize_dtype(dtype)
 
 
@@ -63,7 +64,7 @@ def describe_inputs(
     names = [*parameters, *(f"input{i}" for i in range(len(parameters), len(specs)))]
     leaves, layout = _tree.flatten(list(specs), is_spec, keep_constants=False)
     given = [InputSpec.from_tensor(leaf) for _, leaf in leaves]
-    given = [InputSpec(spec.shape, _canonical(spec.dtype), spec.name) for spec in given]
+    given = [InputSpec(spec.shape, canonical(spec.dtype), spec.name) for spec in given]
     labels = [
         spec.name or ".".join((names[int(path[0])], *path[1:]))
         for (path, _), spec in zip(leaves, given, strict=True)
@@ -78,19 +79,23 @@ def describe_inputs(
     return input_variables(given, labels), arguments
 
 
-def _fill(specs: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+def fill(specs: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     """Returns the arguments that `specs` describe, with `values` for the inputs."""
     flat, treedef = flatten_specs(list(specs))
     remaining = iter(values)
     return treedef.unflatten(next(remaining) if is_spec(leaf) else leaf for leaf in flat)
 
 
+def scope_of(values: Iterable[Any]) -> Any:
+    """Returns the scope of the symbolic sizes in the values' shapes, or a new one."""
+    sizes = (size for value in values for size in value.shape if jax.export.is_symbolic_dim(size))
+    return next((size.scope for size in sizes), jax.export.SymbolicScope())
+
+
 def _scope(specs: Sequence[Any], inputs: Sequence[Variable], constraints: Sequence[str]) -> Any:
     if isinstance(constraints, str):
         raise TypeError(f"constraints must be a list, such as [{constraints!r}].")
-    sizes = [size for leaf in jax.tree.leaves(specs) if is_spec(leaf) for size in leaf.shape]
-    scopes = [size.scope for size in sizes if jax.export.is_symbolic_dim(size)]
-    inherited = compat.constraints_of(scopes[0]) if scopes else ()
+    inherited = compat.constraints_of(scope_of(filter(is_spec, flatten_specs(list(specs))[0])))
     known = symbols(size for variable in inputs for size in variable.dims)
     for constraint in constraints:
         if unknown := [name for name in symbols([constraint]) if name not in known]:
@@ -144,7 +149,9 @@ def describe_outputs(
 ) -> tuple[list[Any], tuple[Variable, ...], _tree.Layout]:
     """Returns a result's arrays, their variables and their layout."""
     kinds = (*_ARRAYS, jax.ShapeDtypeStruct, int, float, complex)
-    leaves, layout = _tree.flatten(result, lambda leaf: isinstance(leaf, kinds))
+    leaves, layout = _tree.flatten(
+        result, lambda leaf: isinstance(leaf, kinds) or jax.export.is_symbolic_dim(leaf)
+    )
     values = [v if isinstance(v, jax.ShapeDtypeStruct) else jnp.asarray(v) for _, v in leaves]
     paths = (path for path, _ in leaves)
     outputs = tuple(_output(p, v, user_sizes) for p, v in zip(paths, values, strict=True))
@@ -168,7 +175,7 @@ def trace(
                 f"variables[{name!r}] is a {type(value).__name__}. variables must be a flat dict "
                 "from dotted names to arrays."
             )
-    weights = [Variable(n, tuple(v.shape), _canonical(v.dtype), True) for n, v in variables.items()]
+    weights = [Variable(n, tuple(v.shape), canonical(v.dtype), True) for n, v in variables.items()]
     user_sizes = symbols(size for variable in inputs for size in variable.shape)
     found: list[Any] = []
 
@@ -178,7 +185,7 @@ def trace(
             for variable, value in zip([*weights, *inputs], flat, strict=True)
         ]
         result = fn(
-            dict(zip(variables, values, strict=False)), *_fill(specs, values[len(weights) :])
+            dict(zip(variables, values, strict=False)), *fill(specs, values[len(weights) :])
         )
         arrays, *found[:] = describe_outputs(result, user_sizes)
         return [_mlir.to_physical(array) for array in arrays]
@@ -216,7 +223,7 @@ def _export(
         return mlir_probe.serialize(module), exported
 
 
-def _structs(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+def structs_of(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
 
 
@@ -237,7 +244,7 @@ def lower(
             f"platforms must list some of 'cpu', 'cuda', 'rocm' and 'tpu', but is {platforms!r}."
         )
     names = [variable.name for variable in traced.signature.parameters]
-    structs = _structs(traced.jaxpr.in_avals)
+    structs = structs_of(traced.jaxpr.in_avals)
     try:
         code, exported = _export(_live(traced), structs, names, platforms, one_device)
     except (NotImplementedError, ValueError, RuntimeError) as error:
@@ -268,7 +275,7 @@ def differentiable(values: Sequence[Any]) -> list[int]:
 def lower_gradient(traced: Traced, platforms: Sequence[str]) -> bytes:
     """Lowers `(*arguments, *output cotangents) -> cotangents`, where the values are inexact."""
     primal = _live(traced)
-    ins, outs = _structs(traced.jaxpr.in_avals), _structs(traced.jaxpr.out_avals)
+    ins, outs = structs_of(traced.jaxpr.in_avals), structs_of(traced.jaxpr.out_avals)
     varied, measured = differentiable(ins), differentiable(outs)
 
     def gradient(*flat: Any) -> list[Any]:

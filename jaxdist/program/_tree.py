@@ -21,7 +21,11 @@ def is_dataclass_instance(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _items(node: Any) -> tuple[str, dict[Any, Any]] | None:
+def _pytree_children(node: Any) -> list[tuple[Any, Any]]:
+    return jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+
+
+def children_of(node: Any) -> tuple[str, dict[Any, Any]] | None:
     """Returns a container's kind and children, or None for a leaf."""
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return "namedtuple", dict(zip(node._fields, node, strict=True))
@@ -31,7 +35,7 @@ def _items(node: Any) -> tuple[str, dict[Any, Any]] | None:
         return "dict", dict(node)
     if is_dataclass_instance(node):
         return "dataclass", {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
-    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    children = _pytree_children(node)
     if node is None or (len(children) == 1 and children[0][1] is node):
         return None
     return "dict", {jax.tree_util.keystr(path, simple=True): child for path, child in children}
@@ -51,12 +55,12 @@ def _literal(value: Any, path: tuple[str, ...]) -> str:
 
 def _leaf_order(node: Any, children: dict[Any, Any]) -> list[Any]:
     """Returns the keys in the order of `jax.tree.leaves`, which sorts those of a plain dict."""
-    if isinstance(node, Mapping) and not isinstance(node, collections.OrderedDict):
-        try:
-            return sorted(children)
-        except TypeError:
-            pass
-    return list(children)
+    try:
+        paths = [path for path, _ in _pytree_children(node) if path]
+    except (TypeError, ValueError):  # Keys that cannot be sorted.
+        return list(children)
+    first = [getattr(path[0], "key", getattr(path[0], "name", None)) for path in paths]
+    return [key for key in dict.fromkeys([*first, *children]) if key in children]
 
 
 def flatten(
@@ -73,7 +77,9 @@ def flatten(
         if is_array(node):
             leaves.append((path, node))
             return len(leaves) - 1
-        items = _items(node) if keep_constants or not jax.tree_util.all_leaves([node]) else None
+        items = (
+            children_of(node) if keep_constants or not jax.tree_util.all_leaves([node]) else None
+        )
         if items is None:
             return {"constant": _literal(node, path)} if keep_constants else None
         kind, children = items
@@ -146,7 +152,7 @@ def match(layout: Layout, value: Any, where: str, found: dict[int, Any]) -> None
         found[layout] = value
         return
     keys = [ast.literal_eval(key) for key in layout["keys"]]
-    kind, given = _items(value) or (type(value).__name__, {})
+    kind, given = children_of(value) or (type(value).__name__, {})
     if not keys or (kind in ("list", "tuple") and layout["kind"] != "dict"):
         expected: list[Any] = list(range(len(layout["children"])))
         given = given if kind in ("dict", "dataclass") else dict(enumerate(given.values()))
