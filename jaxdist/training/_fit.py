@@ -9,7 +9,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,10 @@ import numpy as np
 
 from jaxdist import _names, cluster
 from jaxdist.training import _logs
+from jaxdist.training._batches import LocalBatch
 from jaxdist.training._checkpoints import Checkpoints
 from jaxdist.training._state import TrainState
-
-if TYPE_CHECKING:
-    from jaxdist.training import DataParallel
+from jaxdist.training._trainer import DataParallel
 
 _logger = logging.getLogger("jaxdist")
 
@@ -85,36 +84,41 @@ def _non_finite(model: Any) -> set[str]:
     return {name for name, array in floating.items() if not np.isfinite(np.asarray(array)).all()}
 
 
-def _is_local(batch: Any) -> bool:
-    return type(batch).__name__ == "LocalBatch"
-
-
 def _is_function(source: Any) -> bool:
     return callable(source) and not isinstance(source, Iterable)
 
 
-def _remaining(batches: Any, first: int, start: int, steps: int | None) -> Iterator[Any]:
-    """Returns the batches from step `start` on. An iterable's first one is for step `first`."""
-    stream: Iterator[Any]
-    if steps is not None and start >= steps:
-        return iter(())
+def _until_all_run_out(trainer: DataParallel, batches: Iterable[Any]) -> Iterator[Any]:
+    """Yields the batches and, after local ones, keeps pace with processes that have more."""
+    is_global = False
+    for batch in batches:
+        is_global = not isinstance(batch, LocalBatch)
+        if not (is_global or batch):
+            return
+        yield batch
+    while not is_global and (batch := trainer.local_batch(None)):
+        yield batch
+
+
+def _batches_from(start: int, trainer: DataParallel, batches: Any, first: int) -> Iterator[Any]:
+    """Yields the batches from step `start` on. An iterable's first one is for step `first`."""
     if _is_function(batches):
-        stream = map(batches, itertools.count(start))
-    else:
-        stream = iter(batches)
-        with cluster.busy("skipping the batches of earlier steps"):
-            skipped = sum(1 for _ in itertools.islice(stream, start - first))
-        if first + skipped < start:
-            raise ValueError(
-                f"The checkpoint is of step {start}, but the batches end at step "
-                f"{first + skipped}. To resume, pass the batches of the whole run."
-            )
-    stream = itertools.takewhile(lambda b: not _is_local(b) or bool(b), stream)
-    return itertools.islice(stream, None if steps is None else steps - start)
+        batches, first = map(batches, itertools.count(start)), start
+    stream = _until_all_run_out(trainer, batches)
+    with cluster.busy("skipping the batches of earlier steps"):
+        skipped = sum(1 for _ in itertools.islice(stream, start - first))
+    if first + skipped < start:
+        raise ValueError(
+            f"The checkpoint is of step {start}, but the batches end at step {first + skipped}. "
+            "To resume, pass the batches of the whole run."
+        )
+    yield from stream
 
 
 def _rows(batch: Any) -> int:
-    return getattr(batch, "rows", 0) if _is_local(batch) else len(jax.tree.leaves(batch)[0])
+    if isinstance(batch, LocalBatch):
+        return sum(batch.rows.counts(batch.rows.least_share())) if batch.rows else 0
+    return len(jax.tree.leaves(batch)[0])
 
 
 def _check_arguments(
@@ -138,7 +142,7 @@ def _check_arguments(
 
 
 def fit(
-    trainer: "DataParallel",
+    trainer: DataParallel,
     state: TrainState,
     batches: Iterable[Any] | Callable[[int], Any],
     *,
@@ -206,19 +210,21 @@ def fit(
         first, saved = state.step, None
         if checkpoints is not None:
             stack.enter_context(checkpoints)
-            if max(checkpoints.steps(), default=first) > first:
-                state = max(state, checkpoints.restore(state), key=lambda s: s.step)
+            # At an equal step `state` wins, as when a second call goes on from the first one's.
+            if any(step > first or first == 0 for step in checkpoints.steps()):
+                state = max(checkpoints.restore(state), state, key=lambda s: s.step)
             if state.step > first:
                 saved = state.step
                 if speaks and progress:
                     _logs.say(f"Resuming from step {saved} in {checkpoints.directory}.")
-        stream = _remaining(batches, first, state.step, steps)
+        remaining = None if steps is None else max(steps - state.step, 0)
+        stream = itertools.islice(_batches_from(state.step, trainer, batches, first), remaining)
         sinks = [on_log] if on_log else []
         if speaks and logdir is not None:
             with cluster.busy("opening the logs"):
                 sinks.append(stack.enter_context(_logs.log_files(logdir, state.step)))
         show = None
-        if speaks and progress and (steps is None or state.step < steps):
+        if speaks and progress and remaining != 0:
             show = stack.enter_context(_logs.progress_bar(state.step, steps))
         meter = _Meter(check_finite, show)
         evaluated = start = state.step

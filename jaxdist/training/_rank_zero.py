@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdist import cluster
+from jaxdist.training import _calls
 from jaxdist.training._checkpoint_files import as_bytes
 
 _CHUNK_WORDS = 1 << 22  # Bounds the device memory that a broadcast takes to 16 MiB.
@@ -31,17 +32,6 @@ def call(what: str, fn: Callable[[], Any]) -> Any:
     return result
 
 
-def _identity(x: jax.Array) -> jax.Array:
-    return x
-
-
-def _replicated(fn: Callable[[jax.Array], jax.Array], array: Any, what: str) -> np.ndarray:
-    sharding = NamedSharding(array.sharding.mesh, PartitionSpec())
-    with jax.set_mesh(sharding.mesh):
-        result = cluster.launch_collective(what, jax.jit(fn, out_shardings=sharding), array)
-    return np.asarray(result)
-
-
 def collect(arrays: Mapping[str, jax.Array]) -> dict[str, np.ndarray]:
     """Returns global arrays as whole NumPy arrays on rank 0, and nothing on other ranks."""
     whole = {}
@@ -50,14 +40,10 @@ def collect(arrays: Mapping[str, jax.Array]) -> dict[str, np.ndarray]:
         if not array.size:
             value = np.zeros(array.shape, array.dtype)
         elif not (array.is_fully_addressable or array.is_fully_replicated):
-            value = _replicated(_identity, array, "gathering a checkpoint")
+            value = _calls.fetch(array, array.sharding.mesh)  # type: ignore[attr-defined]
         if jax.process_index() == 0:
             whole[name] = value
     return jax.device_get(whole)
-
-
-def _sum_rows(x: jax.Array) -> jax.Array:
-    return x.sum(axis=0, dtype=x.dtype)
 
 
 def broadcast(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
@@ -75,10 +61,16 @@ def broadcast(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         view[:] = as_bytes(array)
 
     devices = [jax.local_devices(rank)[0] for rank in range(jax.process_count())]
-    sharding = NamedSharding(Mesh(np.array(devices), ("rank",)), PartitionSpec("rank"))
-    for row in words:
-        array = jax.make_array_from_process_local_data(sharding, row)
-        row[:] = _replicated(_sum_rows, array, "sending a checkpoint")  # The others add zeros.
+    mesh = Mesh(np.array(devices), ("rank",))
+    by_rank, whole = (
+        NamedSharding(mesh, PartitionSpec("rank")),
+        NamedSharding(mesh, PartitionSpec()),
+    )
+    add = _calls.Call(
+        "sending a checkpoint", mesh, lambda x: x.sum(0, x.dtype), out_shardings=whole
+    )
+    for row in words:  # The other ranks add zeros.
+        row[:] = add(jax.make_array_from_process_local_data(by_rank, row))
     return {
         name: view.view(jnp.dtype(dtype)).reshape(shape)
         for view, (name, shape, dtype) in zip(views, layout, strict=False)

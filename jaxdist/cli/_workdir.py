@@ -1,0 +1,89 @@
+"""Keeps a run of `jaxdist train` from continuing, or overwriting, the work of another."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+CONFIG = "config.json"
+CHECKPOINTS = "checkpoints"
+METRICS = "metrics.jsonl"
+MODEL = "model"
+PROGRAM = "train_program.mlirbc"
+SUMMARY = "summary.json"
+
+_FORMAT = 1
+_ELSEWHERE = "choose another --workdir."
+
+
+def write_json(path: pathlib.Path, value: Any) -> None:
+    """Replaces a file whole, or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def _saved_settings(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+        if config["format"] <= _FORMAT:
+            return dict(config["settings"])
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(
+            f"{path} is damaged, or not from jaxdist train. Restore it, or {_ELSEWHERE}"
+        ) from None
+    raise ValueError(f"{path} has format {config['format']}. Upgrade jaxdist, or {_ELSEWHERE}")
+
+
+def _difference(name: str, saved: Any, now: Any) -> str:
+    if name == "data":
+        return "--data had other contents"
+    was, is_now = ("unset" if value is None else value for value in (saved, now))
+    return f"--{name} was {was} and is now {is_now}"
+
+
+def _check(workdir: pathlib.Path, settings: Mapping[str, Any]) -> None:
+    if not (workdir / CONFIG).exists():
+        for name in (CHECKPOINTS, METRICS, MODEL, PROGRAM, SUMMARY):
+            if (workdir / name).exists():
+                raise ValueError(
+                    f"{workdir} has {name} but no {CONFIG}, so it is no run of jaxdist train. "
+                    f"Move that away, or {_ELSEWHERE}"
+                )
+        return
+    saved = _saved_settings(workdir / CONFIG)
+    # Another strategy has other settings; its name is the difference.
+    shared = [name for name in settings if name in saved]
+    differences = [_difference(n, saved[n], settings[n]) for n in shared if saved[n] != settings[n]]
+    # A run that failed before it saved anything may be tried again with other flags.
+    if differences and (any(workdir.glob(f"{CHECKPOINTS}/*")) or (workdir / MODEL).exists()):
+        raise ValueError(
+            f"{workdir} holds a run with another configuration: {'; '.join(differences)}. To "
+            f"continue it, pass its flags, which {CONFIG} lists. Otherwise {_ELSEWHERE}"
+        )
+
+
+@contextlib.contextmanager
+def claim(workdir: pathlib.Path, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Holds a new workdir, or one whose run has these settings. Raises ValueError otherwise."""
+    if workdir.exists() and not workdir.is_dir():
+        raise ValueError(f"{workdir} is a file. Move it away, or {_ELSEWHERE}")
+    workdir.mkdir(parents=True, exist_ok=True)
+    handle = os.open(workdir, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"Another jaxdist train is running in {workdir}. Wait for it, or {_ELSEWHERE}"
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        _check(workdir, settings)
+        write_json(workdir / CONFIG, {"format": _FORMAT, "settings": settings})
+        yield
+    finally:
+        os.close(handle)

@@ -1,0 +1,235 @@
+"""Train a model on all devices, and export it.
+
+usage: jaxdist train --workdir=DIR [--recipe=classifier|language_model] [--data=FILE] [flags]
+
+The workdir gets checkpoints/, metrics.jsonl, TensorBoard events, summary.json, the trained
+model/ and train_program.mlirbc. The same command continues a run that was stopped; --steps and
+--replicas may change. --flagfile=FILE reads flags from a file.
+
+Examples:
+  jaxdist train --workdir=run
+  jaxdist train --workdir=poems --recipe=language_model --data=poems.txt --strategy=diloco
+  jaxdist launch --nproc=2 -m jaxdist train --workdir=run
+"""
+
+import contextlib
+import math
+import os
+import pathlib
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from absl import flags as absl_flags
+
+import jaxdist
+from jaxdist.cli import _strategy_flags, _workdir
+
+if TYPE_CHECKING:
+    from jaxdist.recipes import Recipe
+
+
+def define_flags(flags: absl_flags.FlagValues) -> None:
+    def count(name: str, default: int | None, text: str) -> None:
+        absl_flags.DEFINE_integer(name, default, text, lower_bound=1, flag_values=flags)
+
+    absl_flags.DEFINE_string("workdir", None, "The folder for all that the run writes.", flags)
+    absl_flags.DEFINE_enum(
+        "recipe", "classifier", ["classifier", "language_model"], "What to train.", flags
+    )
+    absl_flags.DEFINE_string(
+        "data",
+        None,
+        "For the classifier, an .npz with x_train, y_train, x_test and y_test, or with x and y; by "
+        "default the UCI handwritten digits. For the language model, a text file; by default the "
+        "source of Python's standard library.",
+        flags,
+    )
+    count("steps", 1000, "The step to stop at.")
+    count("batch_size", None, "Rows a step, over all replicas: 128, or 16 for the language model.")
+    absl_flags.DEFINE_float(
+        "learning_rate",
+        None,
+        "The peak learning rate: 0.003, or 0.002 for the language model.",
+        flag_values=flags,
+    )
+    absl_flags.DEFINE_integer(
+        "seed", 0, "Decides weights, dropout and data order.", 0, 2**31 - 1, flag_values=flags
+    )
+    count(
+        "replicas",
+        None,
+        "Replicas over all processes. By default all accelerators; on CPU one a core and at least "
+        "two, or in a job of several processes one each.",
+    )
+    count("micro_batches", 1, "Parts that each replica takes its rows in, to save memory.")
+    absl_flags.DEFINE_bool(
+        "shard_optimizer", False, "Give each replica a share of the optimizer's state.", flags
+    )
+    _strategy_flags.define(flags)
+    count("checkpoint_every", 250, "Steps between checkpoints.")
+    count("eval_every", 250, "Steps between evaluations on the test data.")
+    count("log_every", 25, "Steps between the records of metrics.jsonl.")
+
+
+def _check_usage(flags: absl_flags.FlagValues, args: Sequence[str]) -> None:
+    if args:
+        raise absl_flags.Error(f"It takes flags only, such as --data=FILE, but got {args[0]!r}.")
+    if not flags.workdir:
+        raise absl_flags.Error("Say where to write, as in --workdir=run.")
+    if "://" in flags.workdir:
+        raise absl_flags.Error(f"--workdir is {flags.workdir}. It must be a local folder.")
+    if flags.learning_rate is not None and not 0 < flags.learning_rate < math.inf:
+        raise absl_flags.Error(f"--learning_rate is {flags.learning_rate}. It must be positive.")
+
+
+def _join(count: int | None) -> "jaxdist.Replicas":
+    """Joins the cluster, if any, with enough CPU devices in case there is no accelerator."""
+    spec = jaxdist.ClusterSpec.from_environment()
+    processes = spec.size if spec else 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    default = max(2, cores or 1) if processes == 1 else 1
+    jaxdist.initialize(cpu_devices=math.ceil(count / processes) if count else default)
+    return jaxdist.Replicas(count)
+
+
+def _recipe(flags: absl_flags.FlagValues, replicas: int) -> "Recipe":
+    from jaxdist import recipes
+
+    names = ("batch_size", "learning_rate", "seed")
+    options = {name: flags[name].value for name in names if flags[name].value is not None}
+    data = flags.data and os.path.expanduser(flags.data)  # No shell expands --data=~/file.
+    if data is not None and (not os.path.exists(data) or os.path.isdir(data)):
+        raise ValueError(f"There is no file {data!r}. Check --data.")
+    if flags.recipe == "classifier":
+        return recipes.classifier(data, parts=replicas * flags.micro_batches, **options)
+    return recipes.language_model(data, **options)
+
+
+def _export(recipe: "Recipe", model: Any, path: pathlib.Path) -> tuple[Any, float]:
+    """Saves and loads the model. Returns the loaded one, and how far its logits are off."""
+    import numpy as np
+    from flax import nnx
+
+    jaxdist.save(model, path, [recipe.input_spec], constraints=recipe.constraints)
+    loaded = jaxdist.load(path)
+    model.eval()
+    x = recipe.test_batches[0]["x"]
+    expected = np.asarray(nnx.jit(lambda model, x: model(x))(model, x))
+    difference = float(np.abs(np.asarray(loaded(x)) - expected).max())
+    # Two compilations may order sums differently, and accelerators multiply in reduced precision.
+    if not difference <= 1e-2 * np.abs(expected).max():
+        raise FloatingPointError(
+            f"The logits of {path} differ from the trained model's by {difference:.3g}. Do not "
+            "use it; the checkpoints hold the trained weights."
+        )
+    return loaded, difference
+
+
+def _report(summary: Mapping[str, Any], workdir: pathlib.Path) -> str:
+    test = summary["test"]
+    unit = " nats a byte" if summary["settings"]["recipe"] == "language_model" else ""
+    rows = {
+        "Test loss": f"{test['loss']:.4f}{unit}",
+        "Test accuracy": f"{test['accuracy']:.2%}",
+        "Model": f"{workdir / _workdir.MODEL} (loaded again, and agrees with the trained model)",
+        "Step program": workdir / _workdir.PROGRAM,
+        "Logs": f"{workdir / _workdir.SUMMARY}, {_workdir.METRICS} and TensorBoard events",
+    }
+    lines = [f"\nReached step {summary['steps']:,} in {summary['seconds']:.1f} s."]
+    lines += [f"  {name:<15}{text}" for name, text in rows.items()]
+    if "sample" in summary:
+        lines += ["\nSample:", textwrap.indent(summary["sample"], "  | ", lambda line: True)]
+    return "\n".join(lines)
+
+
+def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
+    started = time.perf_counter()
+    _check_usage(flags, args)
+    chosen = _strategy_flags.settings(flags)
+    workdir = pathlib.Path(os.path.expanduser(flags.workdir))
+    replicas = _join(flags.replicas)
+
+    import jax
+
+    from jaxdist import cluster
+
+    leads = jax.process_index() == 0
+    with cluster.busy("reading the data"):
+        recipe = _recipe(flags, replicas.size)
+    settings = {
+        "recipe": flags.recipe,
+        "data": recipe.data_digest,
+        "batch_size": recipe.batch_size,
+        "learning_rate": recipe.learning_rate,
+        "seed": flags.seed,
+        "micro_batches": flags.micro_batches,
+        **chosen,
+    }
+    cluster.require_same("the flags", {f"--{name}": str(v) for name, v in settings.items()})
+    trainer = jaxdist.DataParallel(
+        recipe.loss_fn,
+        recipe.optimizer,
+        _strategy_flags.build(chosen, recipe.schedule),
+        replicas=replicas,
+        micro_batches=flags.micro_batches,
+        shard_optimizer=flags.shard_optimizer,
+    )
+    state = trainer.init(recipe.model, seed=flags.seed)
+    traffic = trainer.traffic(state, recipe.train_batch(0))
+
+    with _workdir.claim(workdir, settings) if leads else contextlib.nullcontext():
+        checkpoints = jaxdist.Checkpoints(workdir / _workdir.CHECKPOINTS)
+        if (reached := max(checkpoints.steps(), default=0)) > flags.steps:
+            raise ValueError(
+                f"The run in {workdir} is at step {reached}, beyond --steps={flags.steps}. Pass "
+                f"at least {reached}, or choose another --workdir."
+            )
+        if leads:
+            where = f" in {n} processes" if (n := jax.process_count()) > 1 else ""
+            print(
+                f"Training the {flags.recipe} recipe on {replicas.size} "
+                f"{replicas.devices[0].platform.upper()} replica{'s' * (replicas.size > 1)}{where}, "
+                f"{recipe.batch_size} rows a step.\nData: {recipe.description}.\n\n{traffic}\n",
+                flush=True,
+            )
+        state = jaxdist.fit(
+            trainer,
+            state,
+            recipe.train_batch,
+            steps=flags.steps,
+            eval_batches=recipe.test_batches,
+            eval_every=flags.eval_every,
+            checkpoints=checkpoints,
+            checkpoint_every=flags.checkpoint_every,
+            logdir=workdir,
+            log_every=flags.log_every,
+        )
+        test = {name: float(v) for name, v in trainer.evaluate(state, recipe.test_batches).items()}
+        if not math.isfinite(test["loss"]):
+            raise FloatingPointError(
+                f"The test loss is {test['loss']} after step {state.step}. Lower --learning_rate, "
+                "or look for extreme values in the test data."
+            )
+        if leads:
+            with cluster.busy("exporting the model"):
+                trainer.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
+                loaded, difference = _export(recipe, trainer.model(state), workdir / _workdir.MODEL)
+                sample = {"sample": recipe.sample(loaded)} if recipe.sample else {}
+            summary = {
+                "test": test,
+                "steps": state.step,
+                "seconds": time.perf_counter() - started,
+                "replicas": replicas.size,
+                "processes": jax.process_count(),
+                "bytes_per_step": traffic.bytes_per_step,
+                "messages_per_step": traffic.messages_per_step,
+                "export_difference": difference,
+                "settings": settings,
+                **sample,
+            }
+            _workdir.write_json(workdir / _workdir.SUMMARY, summary)
+            print(_report(summary, workdir), flush=True)
+    cluster.barrier("jaxdist train")
+    return 0

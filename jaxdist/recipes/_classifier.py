@@ -1,0 +1,105 @@
+"""A small network with BatchNorm and dropout, for labelled arrays of any shape."""
+
+import functools
+import hashlib
+import os
+import pathlib
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxdist
+from jaxdist.recipes._labelled_data import read_labelled_data
+from jaxdist.recipes._recipe import Batch, Recipe, in_batches
+
+_DIGITS = pathlib.Path(__file__).parent / "data" / "digits.npz"
+_WIDTH = 256
+_MIN_NORM_ROWS = 8  # Statistics of fewer rows are too noisy to train on.
+
+
+class _Block(nnx.Module):
+    def __init__(self, features: int, axis_name: str | None, rngs: nnx.Rngs) -> None:
+        self.linear = nnx.Linear(features, _WIDTH, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(_WIDTH, momentum=0.9, axis_name=axis_name, rngs=rngs)
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.dropout(nnx.relu(self.norm(self.linear(x))))
+
+
+class Classifier(nnx.Module):
+    """Maps raw rows to logits. It holds its input's scaling, so a saved model needs no other."""
+
+    def __init__(self, x: np.ndarray, classes: int, axis_name: str | None, rngs: nnx.Rngs) -> None:
+        flat = x.reshape(len(x), -1)
+        spread = np.ptp(flat, axis=0)
+        self.center = nnx.Variable(flat.mean(axis=0, dtype=np.float64).astype(np.float32))
+        self.spread = nnx.Variable(np.where(spread > 0, spread, np.float32(1)))
+        self.blocks = nnx.List([_Block(n, axis_name, rngs) for n in (flat.shape[1], _WIDTH)])
+        self.head = nnx.Linear(_WIDTH, classes, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = (x.reshape(x.shape[0], -1) - self.center[...]) / self.spread[...]
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def classifier(
+    data: str | os.PathLike[str] | None = None,
+    *,
+    batch_size: int = 128,
+    learning_rate: float = 3e-3,
+    seed: int = 0,
+    parts: int = 1,
+) -> Recipe:
+    """Returns the classifier and its data.
+
+    Args:
+        data: An .npz file with `x_train`, `y_train`, `x_test` and `y_test`, or with `x` and `y`.
+            By default, the UCI handwritten digits.
+        batch_size: Rows a step, over all replicas.
+        learning_rate: The peak rate.
+        seed: Decides the first weights and the order of the rows.
+        parts: Replicas times micro-batches. If a part has under 8 rows, BatchNorm pools its
+            statistics over the replicas.
+
+    Raises:
+        ValueError: If the file is malformed. It names the array, the row and the fix.
+    """
+    rows = read_labelled_data(_DIGITS if data is None else data)
+    count, shape = len(rows.x_train), rows.x_train.shape[1:]
+    classes = int(max(rows.y_train.max(), rows.y_test.max())) + 1
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.RandomState([seed, epoch]).permutation(count)
+
+    def train_batch(step: int) -> Batch:
+        epoch, offset = divmod(step * batch_size, count)
+        runs = [order(epoch)[offset : offset + batch_size]]
+        for missing in range(batch_size - len(runs[0]), 0, -count):
+            epoch += 1
+            runs.append(order(epoch)[:missing])
+        chosen = np.concatenate(runs)
+        return {"x": rows.x_train[chosen], "y": rows.y_train[chosen]}
+
+    digest = hashlib.sha256()
+    for array in rows:
+        digest.update(str(array.shape).encode())
+        digest.update(array.data)
+    axis_name = jaxdist.REPLICA_AXIS if batch_size < _MIN_NORM_ROWS * parts else None
+    return Recipe(
+        model=Classifier(rows.x_train, classes, axis_name, nnx.Rngs(seed)),
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        train_batch=train_batch,
+        test_batches=in_batches(rows.x_test, rows.y_test, batch_size),
+        input_spec=jaxdist.InputSpec([None, *shape], "float32", name="x"),
+        description=(
+            f"{'UCI handwritten digits' if data is None else data}: {count:,} training and "
+            f"{len(rows.x_test):,} test rows of shape {list(shape)}, {classes} classes"
+        ),
+        data_digest=digest.hexdigest(),
+    )
