@@ -4,13 +4,14 @@ Left alone, JAX waits at exit for every peer, while they wait for this rank in a
 """
 
 import atexit
+import os
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from jaxdist._compat import cluster as compat
 from jaxdist.cluster._faults import Fault
@@ -21,16 +22,36 @@ _MAX_QUOTED = 400
 _THE_END = "the end of the script (put long work of one rank in `jaxdist.cluster.busy`)"
 
 
+class _Exit(SystemExit):
+    """Notes the exit status, which Python tells neither to `excepthook` nor to `atexit`."""
+
+    uncaught: ClassVar[object] = None
+
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        code = self.args[0] if self.args else None
+        if sys._getframe().f_back is None:  # The interpreter itself asks, on its way out.
+            _Exit.uncaught = code
+        return code
+
+
+def _exit(status: object = None, /) -> NoReturn:
+    raise _Exit(status) if status is not None else _Exit
+
+
 def install(watchdog: Watchdog) -> None:
     """Makes every way out of the script lead through `watchdog`."""
-    previous_hook = sys.excepthook
-    exit_codes: list[object] = [0]
+    previous_hook, pid = sys.excepthook, os.getpid()
+
+    def in_the_job() -> bool:
+        return watchdog.store.is_open() and os.getpid() == pid  # A forked child is not.
 
     def on_exception(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        if not watchdog.store.is_open():
-            return previous_hook(kind, error, trace)
+        if not in_the_job():
+            previous_hook(kind, error, trace)
+            return
         echo_of = watchdog.find_dead() if compat.is_broken_connection(error) else None
         try:
             if not echo_of:
@@ -38,23 +59,13 @@ def install(watchdog: Watchdog) -> None:
         finally:
             watchdog.end(echo_of or _fault_of(error, watchdog))
 
-    class Exit(SystemExit):
-        """Python tells neither hooks nor `atexit` the status, but it reads it from `code`."""
-
-        @property
-        def code(self) -> Any:  # type: ignore[override]
-            code = self.args[0] if self.args else None
-            if sys._getframe().f_back is None:  # The interpreter asks: nobody caught this.
-                exit_codes.append(code)
-            return code
-
-    def exit_noting_status(status: object = None, /) -> NoReturn:
-        raise Exit(*(() if status is None else (status,)))
+    def at_exit() -> None:
+        if in_the_job():
+            _leave(watchdog, _Exit.uncaught)
 
     sys.excepthook = on_exception
-    sys.exit = exit_noting_status
-    # Registered after JAX's own hook, and so run before it.
-    atexit.register(lambda: _leave(watchdog, exit_codes[-1]))
+    sys.exit = _exit
+    atexit.register(at_exit)  # After JAX's own hook, and so it runs first.
 
 
 def _fault_of(error: BaseException, watchdog: Watchdog) -> Fault:
@@ -73,15 +84,15 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _leave(watchdog: Watchdog, code: object) -> None:
-    if not watchdog.store.is_open():
-        return
     # After SIGTERM all ranks leave together, and none may cut another's last work short.
     if code not in (None, 0, 128 + signal.SIGTERM):
         status = code if isinstance(code, int) else 1
         own = Fault((watchdog.store.rank,), f"exited with status {status}")
         # The script may have caught a peer's fault and turned it into this status.
-        fault = watchdog.raised[0] if watchdog.raised else watchdog.find_dead() or own
-        watchdog.end(fault, status)
+        if watchdog.raised:
+            watchdog.end(watchdog.raised[0], status)
+        dead = watchdog.find_dead() if watchdog.latest.lost_a_peer() else None
+        watchdog.end(dead or own, status)
     try:
         _wait_for_peers(watchdog)
     except KeyboardInterrupt:

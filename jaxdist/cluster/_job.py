@@ -93,25 +93,24 @@ def launch_collective(what: str, fn: Callable[..., _T], *args: Any) -> _T:
     if watchdog is None:
         return fn(*args)
     watchdog.raised = None
-    watchdog.launched += 1
-    launch = Launch(watchdog.launched, what)
+    launch = watchdog.latest = Launch(watchdog.latest.number + 1, what)
     watchdog.pending.append(launch)
     try:
         result = fn(*args)
-        launch.output = _first_leaf(result)
+        launch.output = _first_array(result)
+    except Exception as error:
+        launch.broken = compat.is_broken_connection(error)
+        raise
     finally:
-        launch.abandoned = not hasattr(launch.output, "is_ready")
+        launch.returned = True
     return result
 
 
-def _first_leaf(tree: Any) -> Any:
+def _first_array(tree: Any) -> Any:
     import jax
 
     # Flattening a whole training state would cost more than everything else here.
-    while isinstance(tree, tuple | list) and tree:
-        tree = next(filter(_may_have_leaves, tree), None)
-    return next(iter(jax.tree.leaves(tree)), None)
-
-
-def _may_have_leaves(tree: Any) -> bool:
-    return bool(tree) if isinstance(tree, tuple | list | dict) else tree is not None
+    for part in tree if isinstance(tree, tuple) else (tree,):
+        for leaf in jax.tree.leaves(part):
+            return leaf if hasattr(leaf, "is_ready") else None
+    return None

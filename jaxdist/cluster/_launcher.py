@@ -200,7 +200,7 @@ def _diagnose(failed: Worker, group: Group, log: FaultLog) -> Fault:
     """Returns the first cause, of which the end of `failed` may be just an effect."""
     errors = {worker.rank: worker.last_errors(5) for worker in group.workers}
     if absent := compat.absent_ranks("".join(errors.values())):
-        return Fault(tuple(absent), "did not join in time")
+        return Fault(tuple(absent), "did not join within the timeout")
     status = failed.process.returncode
     if status == 128 + signal.SIGTERM and (stop := log.first("sigterm")):
         return stop

@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
-from jaxdist._compat.cluster import Store
+from jaxdist._compat import cluster as compat
 from jaxdist.cluster._faults import Fault, FaultLog
 from jaxdist.cluster._waiting import Status, Wait
 
@@ -34,19 +34,28 @@ class Launch:
     number: int
     what: str
     output: Any = None  # An array of its result, once it has been dispatched.
-    abandoned: bool = False
+    returned: bool = False
+    broken: bool = False  # Dispatching it met a broken connection.
 
     def finished(self) -> bool:
         try:
-            return self.abandoned or (self.output is not None and self.output.is_ready())
+            return self.returned and (self.output is None or self.output.is_ready())
         except RuntimeError:  # It failed, which its reader will see, or the array was deleted.
             return True
+
+    def lost_a_peer(self) -> bool:
+        try:
+            if self.output is not None and self.finished():
+                self.output.block_until_ready()
+        except (RuntimeError, ValueError) as error:
+            return compat.is_broken_connection(error)
+        return self.broken
 
 
 class Watchdog:
     """Watches one rank of a job, from `start` until `stop`."""
 
-    def __init__(self, store: Store, timeout: float) -> None:
+    def __init__(self, store: compat.Store, timeout: float) -> None:
         self.store = store
         self.timeout = timeout
         self.tick = 0.2 * math.ceil(store.size / 256)  # Bounds the load on the coordinator.
@@ -54,7 +63,7 @@ class Watchdog:
         # Seconds for which this process has run, so that a suspended job does not time out.
         self.clock = 0.0
         self.exited = False
-        self.launched = 0
+        self.latest = Launch(0, "nothing", returned=True)
         self.pending: collections.deque[Launch] = collections.deque()
         self.rounds: collections.Counter[str] = collections.Counter()
         # A fault that was raised to the script as this exception, and that it may yet survive.
@@ -93,7 +102,7 @@ class Watchdog:
             self._beat += 1
             status = Status(
                 beat=self._beat,
-                launched=self.launched,
+                launched=self.latest.number,
                 waiting=bool(self._waiting or self._watched),
                 # Ranks that are busy waiting for each other must not excuse each other.
                 busy=next((w for t, w in self._busy.copy() if t not in self._waiting), ""),
@@ -126,6 +135,8 @@ class Watchdog:
         """Ends this process and its peers. All report the first fault that any of them found."""
         self._ending.acquire()
         try:
+            if fault.ranks == (self.store.rank,) and self.store.rank:
+                time.sleep(self.tick)  # Of an error that all ranks raise, rank 0 knows most.
             proposal = fault.to_json()
             agreed = _within(1, lambda: self.store.propose(_FAULT, proposal), otherwise=proposal)
             fault = Fault.from_json(agreed)
