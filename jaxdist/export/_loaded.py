@@ -57,11 +57,10 @@ class LoadedModel:
 
 def _with_names(program: Program, stored: Signature) -> Program:
     """Gives a program without names the bundle's, if its first arguments are the weights."""
-    module = program._parse()
-    if program.weights or program.platforms or _mlir.SIGNATURE in module.operation.attributes:
+    if program._signature.named or program.platforms:
         return program
     with contextlib.suppress(ValueError):
-        _files.check_signature(module, stored)
+        _files.check_signature(program._parse(), stored)
         return Program(program._code, stored)
     count = len(stored.weights)
     leading, inputs = program.inputs[:count], program.inputs[count:]
@@ -69,7 +68,7 @@ def _with_names(program: Program, stored: Signature) -> Program:
         return program
     arguments = tuple((variable.name, i) for i, variable in enumerate(inputs))
     signature = dataclasses.replace(
-        program._signature, weights=stored.weights, inputs=inputs, arguments=arguments
+        program._signature, weights=stored.weights, inputs=inputs, arguments=arguments, named=True
     )
     return Program(program._code, signature)
 

@@ -226,7 +226,7 @@ def to_static(
     variables: Any = None,
     constraints: Sequence[str] = (),
 ) -> Any:
-    """Compiles a model, and checks each call against a spec. It also decorates functions and methods.
+    """Compiles a model, and checks each call against a spec. It is also a decorator.
 
     The result is live: it sees later weights, and an NNX module's `train()` and `eval()`. What a
     function only closes over is fixed at its first call, as under `jax.jit`.

@@ -71,6 +71,7 @@ def _from_jax_export(data: bytes) -> tuple[bytes, Signature]:
         tuple(exported.platforms),
         exported.nr_devices,
         tuple(exported.module_kept_var_idx),
+        named=False,
     )
 
 
@@ -101,6 +102,7 @@ def _inferred_signature(module: Any) -> Signature:
         tuple((variable.name, i) for i, variable in enumerate(inputs)),
         _tree.sequence(len(types)),
         devices=max(counts),
+        named=False,
     )
 
 

@@ -22,7 +22,7 @@ COLLECTIVES = frozenset(
 )
 TERMINATORS = frozenset({"func.return", "stablehlo.return", "sdy.return"})
 BRANCHES = frozenset({"stablehlo.case", "stablehlo.if"})
-_INLINED = frozenset({"sdy.manual_computation", "sdy.named_computation"})
+INLINED = frozenset({"sdy.manual_computation", "sdy.named_computation"})
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -137,7 +137,7 @@ class _Walk:
         name, here = op.name, at.of(op)
         if (function := callee(op, self.functions)) is not None:
             return self.block(_mlir.body(function), inputs, {}, here)
-        if name in _INLINED:
+        if name in INLINED:
             return self.block(_mlir.body(op), inputs, env, at)
         unchanged: dict[int, int] = {}
         if name == "stablehlo.while":

@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
-from jaxdist.program import _files, _manifest, _mlir, _trace
+from jaxdist.program import _drawing, _files, _manifest, _mlir, _trace
 from jaxdist.program._graph import Collective, Graph, Op, build_graph
 from jaxdist.program._manifest import Manifest
 from jaxdist.program._runner import Runner
@@ -164,6 +164,21 @@ class Program:
         as_text = path.suffix == ".mlir" if text is None else text
         write_whole(path, self.to_text().encode() if as_text else self.to_bytes())
 
+    def to_dot(self, depth: int | None = None, *, marks: Mapping[str, str] | None = None) -> str:
+        """Returns a drawing as Graphviz source.
+
+        Args:
+            depth: How many levels of modules to open; `blocks.3` is one level. Beyond the deepest
+                module, each operation has a box. By default, the most that stays readable.
+            marks: A remark for each weight to show in red.
+        """
+        if depth is not None and depth < 1:
+            raise ValueError(f"depth must be at least 1, not {depth}.")
+        return _drawing.to_dot(self._graph, self._signature, depth, marks or {})
+
+    def _repr_svg_(self) -> str | None:
+        return _drawing.render(self.to_dot(), "svg").decode() if _drawing.has_graphviz() else None
+
     def __repr__(self) -> str:
         def names(variables: Sequence[Variable]) -> str:
             shown = [f"{variable.name}: {variable.type}" for variable in variables[:4]]
@@ -246,5 +261,8 @@ def load_program(path: str | os.PathLike[str]) -> Program:
     return Program(*_files.read(path))
 
 
-def as_program(source: Program | str | os.PathLike[str]) -> Program:
+Source = Program | str | os.PathLike[str]
+
+
+def as_program(source: Source) -> Program:
     return source if isinstance(source, Program) else load_program(source)

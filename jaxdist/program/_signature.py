@@ -26,6 +26,7 @@ class Signature:
         result: The layout of what a call returns.
         platforms: In the order of `main`'s platform index. Empty if any platform will do.
         kept: Which of the weights and inputs `main` takes, if not all.
+        named: False for a program from another tool, whose weights are inputs like any other.
     """
 
     weights: tuple[Variable, ...]
@@ -37,6 +38,7 @@ class Signature:
     platforms: tuple[str, ...] = ()
     devices: int = 1
     kept: tuple[int, ...] | None = None
+    named: bool = True
 
     @property
     def parameters(self) -> list[Variable]:
@@ -62,6 +64,7 @@ class Signature:
             "constraints": list(self.constraints),
             "platforms": list(self.platforms),
             "devices": self.devices,
+            "named": int(self.named),
         } | ({} if self.kept is None else {"kept": list(self.kept)})
 
     @classmethod
@@ -93,6 +96,7 @@ class Signature:
             tuple(data["platforms"]),
             int(data["devices"]),
             tuple(data["kept"]) if "kept" in data else None,
+            bool(data["named"]),
         )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -170,6 +170,11 @@ class Variable:
         return self.name.rpartition(".")[0] if self.persistable else ""
 
     @property
+    def lod_level(self) -> int:
+        """The number of dynamic axes after the first."""
+        return sum(not isinstance(size, int) or size < 0 for size in self.shape[1:])
+
+    @property
     def size(self) -> int | None:
         """The number of elements, or None if a size is dynamic."""
         static = [size for size in self.shape if isinstance(size, int) and size >= 0]

@@ -1,0 +1,41 @@
+"""Lists a program's inputs, outputs, weights, operations, collectives, FLOPs and memory.
+
+usage: jaxdist inspect PATH [--json] [--out=DIR]
+
+PATH is a bundle, StableHLO text or bytecode, or the bytes of a jax.export.Exported.
+
+Examples:
+  jaxdist inspect run/model --batch_size=32
+  jaxdist inspect run/train_program.mlirbc --out=logs
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+
+from absl import flags as absl_flags
+
+import jaxdist
+from jaxdist.cli import _programs
+
+
+def define_flags(flags: absl_flags.FlagValues) -> None:
+    absl_flags.DEFINE_bool("json", False, "Print JSON instead of tables.", flag_values=flags)
+    text = "A folder to write ops.log, vars_all.log and vars_persistable.log into."
+    absl_flags.DEFINE_string("out", None, text, flag_values=flags)
+    text = "Compile the program, for FLOPs and memory. --nocost is quicker."
+    absl_flags.DEFINE_bool("cost", True, text, flag_values=flags)
+    _programs.define_sizes(flags, "FLOPs and memory")
+
+
+def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
+    (path,) = _programs.positional(args, "PATH")
+    program = _programs.load_with_devices(path)
+    summary = jaxdist.inspection.summarize(
+        program, cost=flags.cost, batch_size=flags.batch_size, sizes=_programs.sizes(flags)
+    )
+    logs = jaxdist.inspection.write_logs(program, flags.out) if flags.out else []
+    print(json.dumps(summary.to_json()) if flags.json else summary)
+    if logs:
+        print(f"Wrote {', '.join(map(str, logs))}", file=sys.stderr)
+    return 0

@@ -1,0 +1,79 @@
+"""Runs a bundle or a program on feed files, or else on seeded random feeds.
+
+usage: jaxdist run PATH [--feed=[NAME=]FILE]... [--output=NAME]... [--json]
+
+A feed file is .npy, or text with whole samples on each line. If an output is not finite, the
+first operation and module that made it so are named, and the exit status is 1. A program is code:
+run one only if you trust its source.
+
+Examples:
+  jaxdist run run/model --batch_size=4
+  jaxdist run run/model --feed=x=rows.csv --json
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+import jaxdist
+from jaxdist.cli import _programs
+
+
+def define_flags(flags: absl_flags.FlagValues) -> None:
+    text = "NAME=FILE, or FILE alone to feed the inputs in order"
+    absl_flags.DEFINE_multi_string("feed", [], text, flag_values=flags)
+    text = "The name or position of an output to print. By default, all"
+    absl_flags.DEFINE_multi_string("output", [], text, flag_values=flags)
+    text = "Print a JSON list with one nested list for each output. NaN and infinity are null."
+    absl_flags.DEFINE_bool("json", False, text, flag_values=flags)
+    absl_flags.DEFINE_integer("seed", 0, "For random feeds.", lower_bound=0, flag_values=flags)
+    _programs.define_sizes(flags, "random feeds")
+    _programs.define_program(flags)
+
+
+def _feeds(texts: Sequence[str]) -> dict[str, str] | list[str] | None:
+    named = [text.split("=", 1) for text in texts if "=" in text and not os.path.exists(text)]
+    if not named:
+        return list(texts) or None
+    if len(dict(named)) < len(texts):
+        raise absl_flags.Error("give each --feed a name of its own, or give none a name")
+    return dict(named)
+
+
+def _nested_list(array: Any) -> Any:
+    import jax.numpy as jnp
+    import numpy as np
+
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        array = np.stack([array.real, array.imag], axis=-1)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        array = np.where(np.isfinite(array), array.astype(np.float64).astype(object), None)
+    return array.tolist()
+
+
+def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
+    from jaxdist.program._spec import type_text
+    from jaxdist.program._text import printable
+
+    (path,) = _programs.positional(args, "PATH")
+    result = jaxdist.inspection.run(
+        path if flags.program or os.path.isdir(path) else _programs.load_with_devices(path),
+        _feeds(flags.feed),
+        outputs=[int(text) if text.isdecimal() else text for text in flags.output] or None,
+        program=flags.program,
+        batch_size=flags.batch_size,
+        sizes=_programs.sizes(flags),
+        seed=flags.seed,
+    )
+    if flags.json:
+        print(json.dumps([_nested_list(array) for array in result.outputs.values()]))
+    else:
+        for name, array in result.outputs.items():
+            print(f"{printable(name)}: {type_text(array.dtype, array.shape)}\n{array}")
+    if result.non_finite is not None:
+        print(f"jaxdist run: {result.non_finite}", file=sys.stderr)
+    return 0 if result.non_finite is None else 1

@@ -1,0 +1,30 @@
+"""Tools for programs and bundles: list, convert, compare, check, run and draw.
+
+Each returns data, and a `jaxdist` command prints it. Where a tool takes a program, it also takes
+the path of a program file or a bundle.
+"""
+
+from jaxdist.inspection._checks import Report, check, compare
+from jaxdist.inspection._feeds import read_feed
+from jaxdist.inspection._files import convert, draw, write_logs
+from jaxdist.inspection._origin import NonFinite
+from jaxdist.inspection._random import random_feeds
+from jaxdist.inspection._run import RunResult, run
+from jaxdist.inspection._summary import Cost, Summary, summarize
+
+__all__ = [
+    "Cost",
+    "NonFinite",
+    "Report",
+    "RunResult",
+    "Summary",
+    "check",
+    "compare",
+    "convert",
+    "draw",
+    "random_feeds",
+    "read_feed",
+    "run",
+    "summarize",
+    "write_logs",
+]

@@ -1,0 +1,113 @@
+"""Runs a bundle or a program on feeds."""
+
+import dataclasses
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdist.export import LoadedModel, load
+from jaxdist.export._prune import output_positions
+from jaxdist.inspection import _origin
+from jaxdist.inspection._checks import non_finite
+from jaxdist.inspection._feeds import read_feed
+from jaxdist.inspection._random import random_feeds
+from jaxdist.program import Program, _mlir
+from jaxdist.program._program import Source, as_program
+from jaxdist.program._signature import conform
+
+
+@dataclasses.dataclass(frozen=True)
+class RunResult:
+    """What `run` returns.
+
+    Attributes:
+        outputs: Each chosen output as a NumPy array, by name and in order.
+        non_finite: Why the first output with a NaN or an infinity has it, or None.
+    """
+
+    outputs: dict[str, np.ndarray]
+    non_finite: _origin.NonFinite | None
+
+
+def _program_and_variables(source: Any, program: Source | None) -> tuple[Program, Any]:
+    if isinstance(source, str | os.PathLike) and (program or pathlib.Path(source).is_dir()):
+        source, program = load(source, program=program), None
+    if isinstance(source, LoadedModel):
+        return as_program(program or source.program), source.variables
+    return as_program(source), None
+
+
+def _by_name(program: Program, feeds: Mapping[str, Any] | Sequence[Any]) -> Mapping[str, Any]:
+    names = [variable.name for variable in program.inputs]
+    if not isinstance(feeds, Mapping | list | tuple):
+        raise TypeError("feeds must be a dict by input name, or a list with one for each input.")
+    if not isinstance(feeds, Mapping):
+        if len(feeds) != len(names):
+            raise ValueError(f"Give one feed for each of the inputs {names}, not {len(feeds)}.")
+        return dict(zip(names, feeds, strict=True))
+    if unknown := [name for name in feeds if name not in names]:
+        raise ValueError(f"The program has no input {unknown[0]!r}. Its inputs are {names}.")
+    if missing := [name for name in names if name not in feeds]:
+        raise ValueError(f"The inputs {missing} have no feed. Give all, or none for random ones.")
+    return feeds
+
+
+def run(
+    source: Source | LoadedModel,
+    feeds: Mapping[str, Any] | Sequence[Any] | None = None,
+    *,
+    outputs: Sequence[int | str] | None = None,
+    program: Source | None = None,
+    variables: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    sizes: Mapping[str, int] | None = None,
+    seed: int = 0,
+) -> RunResult:
+    """Runs a model once, and finds the cause of any output that is not finite.
+
+    Args:
+        source: A bundle's path, a loaded model, a program, or a program file's path.
+        feeds: An array or a feed file's path for each input, by name or by position. By default,
+            `random_feeds` with `batch_size`, `sizes` and `seed`.
+        outputs: The outputs to return, by name or position. By default, all.
+        program: Another program to run over the bundle's weights.
+        variables: The weights, for a program that is not in a bundle.
+        batch_size: For random feeds, the size of dynamic leading axes.
+        sizes: For random feeds, other dynamic sizes by name.
+        seed: For random feeds.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxdist import InputSpec
+        >>> program = Program.trace(lambda x: 2 * jnp.log(x), InputSpec([None]))
+        >>> result = run(program, {"x": [1.0, -1.0]})
+        >>> result.outputs, result.non_finite.op
+        ({'output': array([ 0., nan], dtype=float32)}, 'log')
+    """
+    chosen, stored = _program_and_variables(source, program)
+    variables = stored if variables is None else variables
+    if variables is None and chosen.weights:
+        raise ValueError(
+            "A program holds no values for its weights. Run it over a bundle's, as in "
+            "`jaxdist run BUNDLE --program=FILE`, or pass variables=."
+        )
+    runner = chosen._runner
+    positions = output_positions(outputs, chosen.outputs, "outputs")
+    if feeds is None:
+        feeds = random_feeds(chosen, batch_size=batch_size, sizes=sizes, seed=seed)
+    elif batch_size is not None or sizes:
+        raise ValueError("Sizes are for random feeds only: a feed that is given is used whole.")
+    named, inputs = _by_name(chosen, feeds), []
+    for variable in chosen.inputs:
+        feed = named[variable.name]
+        is_path = isinstance(feed, str | os.PathLike)
+        inputs.append(read_feed(feed, variable) if is_path else conform(variable, feed))
+    weights = runner.weights(variables or {})
+    results = runner.flat(weights, inputs)
+    arrays = {i: np.asarray(_mlir.to_physical(results[i])) for i in positions}
+    bad = next((i for i in positions if non_finite(arrays[i])), None)
+    fault = None if bad is None else _origin.explain(chosen, [*weights, *inputs], bad, arrays[bad])
+    return RunResult({chosen.outputs[i].name: array for i, array in arrays.items()}, fault)
