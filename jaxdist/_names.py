@@ -56,6 +56,17 @@ def leaf_names(tree: Any) -> list[str]:
     return list(names)
 
 
+def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns the leaves of a pytree, in order, under their dotted names."""
+    names = (prefix + name for name in leaf_names(tree))
+    return dict(zip(names, jax.tree.leaves(tree), strict=True))
+
+
+def refill(tree: Any, leaves: Mapping[str, Any], prefix: str = "") -> Any:
+    """Undoes `named_leaves`: returns a pytree like `tree` that holds `leaves`."""
+    return jax.tree.structure(tree).unflatten(leaves[prefix + name] for name in leaf_names(tree))
+
+
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
     """All of a model but its arrays."""
@@ -66,6 +77,7 @@ class Skeleton:
     names: tuple[str, ...]  # One for each leaf of `treedef`.
     constants: tuple[tuple[str, Any], ...]  # Leaves that are no arrays: ints, strings, functions.
     params: frozenset[str]  # What is trained by default.
+    streams: frozenset[str]  # The keys and counters of NNX's random streams.
 
     def merge(self, arrays: Mapping[str, Any]) -> Any:
         """Returns a new model that holds `arrays`."""
@@ -91,39 +103,37 @@ def split(model: Any) -> tuple[Skeleton, dict[str, Any]]:
         >>> skeleton.merge({"w": np.zeros(2)})
         {'act': 'relu', 'w': array([0., 0.])}
     """
-    kind: Literal["nnx", "linen", "pytree"]
+    kind: Literal["nnx", "linen", "pytree"] = "pytree"
     graphdef, tree = None, model
     if modules(model):
         kind = "nnx"
         graphdef, tree = _nnx().split(model)
-        nodes = jax.tree.leaves(tree, is_leaf=_is_box)
-        eligible = [isinstance(n, _nnx().Param) for n in nodes for _ in jax.tree.leaves(n)]
-    elif _is_linen(model):
+    elif isinstance(model, Mapping) and "params" in model:
         kind = "linen"
-        paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
-        eligible = [jax.tree_util.keystr(path[:1], simple=True) == "params" for path in paths]
-    else:
-        kind = "pytree"
-        eligible = [True] * len(jax.tree.leaves(tree))
+    named, treedef = named_leaves(tree), jax.tree.structure(tree)
+    names = tuple(named)
 
-    leaves, treedef = jax.tree.flatten(tree)
-    names = leaf_names(tree)
-    arrays, constants, params = {}, [], set()
+    eligible, streams = set(names), set()
+    if kind == "nnx":
+        boxes = [n for n in jax.tree.leaves(tree, is_leaf=_is_box) for _ in jax.tree.leaves(n)]
+        box_of = dict(zip(names, boxes, strict=True))
+        eligible = {name for name in names if isinstance(box_of[name], _nnx().Param)}
+        streams = {name for name in names if isinstance(box_of[name], _nnx().RngState)}
+    elif kind == "linen":
+        eligible = set(jax.tree.leaves(treedef.unflatten(names)["params"]))
+
     # In a flax variable a Python int is a counter; in a plain pytree it is a setting.
     array_types = _ARRAY_TYPES if kind == "pytree" else (*_ARRAY_TYPES, int)
-    for name, leaf, may_train in zip(names, leaves, eligible, strict=True):
-        if not isinstance(leaf, array_types):
-            constants.append((name, leaf))
-            continue
-        arrays[name] = leaf if hasattr(leaf, "dtype") else np.asarray(leaf, jnp.result_type(leaf))
-        if may_train and jnp.issubdtype(arrays[name].dtype, jnp.inexact):
-            params.add(name)
-    skeleton = Skeleton(kind, graphdef, treedef, tuple(names), tuple(constants), frozenset(params))
-    return skeleton, arrays
-
-
-def _is_linen(model: Any) -> bool:
-    return isinstance(model, Mapping) and "params" in model
+    arrays = {
+        name: leaf if hasattr(leaf, "dtype") else np.asarray(leaf, jnp.result_type(leaf))
+        for name, leaf in named.items()
+        if isinstance(leaf, array_types)
+    }
+    constants = tuple(item for item in named.items() if item[0] not in arrays)
+    params = frozenset(
+        name for name in eligible & set(arrays) if jnp.issubdtype(arrays[name].dtype, jnp.inexact)
+    )
+    return Skeleton(kind, graphdef, treedef, names, constants, params, frozenset(streams)), arrays
 
 
 def in_eval_mode(model: Any) -> Any:

@@ -1,0 +1,21 @@
+"""How replicas agree: buckets and strategies, as pure functions over a named axis."""
+
+from jaxdist.sync._all_reduce import GradAllReduce
+from jaxdist.sync._buckets import assign_group_by_size
+from jaxdist.sync._diloco import DiLoCo
+from jaxdist.sync._exchange import Exchange
+from jaxdist.sync._local_sgd import AdaptiveLocalSGD, LocalSGD
+from jaxdist.sync._power_sgd import PowerSGD
+from jaxdist.sync._strategy import Strategy, StrategyState
+
+__all__ = [
+    "AdaptiveLocalSGD",
+    "DiLoCo",
+    "Exchange",
+    "GradAllReduce",
+    "LocalSGD",
+    "PowerSGD",
+    "Strategy",
+    "StrategyState",
+    "assign_group_by_size",
+]

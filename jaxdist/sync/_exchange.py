@@ -1,0 +1,177 @@
+"""What a strategy's hooks use to reach the other replicas."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdist._compat import tracing
+from jaxdist.sync import _buckets, _settings, _wire
+
+Arrays = dict[str, jax.Array]
+T = TypeVar("T")
+
+# On a CPU, copying an array this large into a bucket costs more than a message of its own.
+_CPU_UNCOPIED_BYTES = 2**20
+
+
+@dataclasses.dataclass
+class Ledger:
+    """Notes, while a step is traced, what each bucket holds and how often it is sent."""
+
+    buckets: dict[str, tuple[tuple[str, ...], float]] = dataclasses.field(default_factory=dict)
+    rate: float = 1.0
+
+    @contextlib.contextmanager
+    def bucket(self, names: Sequence[str]) -> Iterator[None]:
+        scope = f"bucket{len(self.buckets)}"
+        self.buckets[scope] = (tuple(names), self.rate)
+        with jax.named_scope(scope):
+            yield
+
+    @contextlib.contextmanager
+    def at_rate(self, rate: float) -> Iterator[None]:
+        outer, self.rate = self.rate, self.rate * rate
+        try:
+            yield
+        finally:
+            self.rate = outer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """One step, as a strategy's hook sees it. The trainer and `Strategy.wrap` make it.
+
+    Every replica must make the same calls in the same order.
+
+    Attributes:
+        axis_name: The mapped axis, for collectives of your own.
+        step: The number of this step, from 1.
+        loss: This replica's loss. None under `wrap` if `update` was given no `value=`.
+        learning_rate: The rate of this step if the optimizer's state shows it, as under
+            `optax.inject_hyperparams`; otherwise None.
+    """
+
+    axis_name: Hashable
+    step: jax.Array
+    loss: jax.Array | None = None
+    learning_rate: jax.Array | None = None
+    _backward_order: Sequence[str] = ()
+    _ledger: Ledger = dataclasses.field(default_factory=Ledger)
+
+    @property
+    def size(self) -> int:
+        """The number of replicas."""
+        return lax.axis_size(self.axis_name)
+
+    def mean(
+        self,
+        arrays: Mapping[str, jax.Array],
+        riders: Mapping[str, jax.Array] | None = None,
+        *,
+        bucket_bytes: int | Sequence[int] | None = None,
+        wire_dtype: Any = None,
+    ) -> tuple[Arrays, Arrays]:
+        """Averages arrays over the replicas, in flat buckets. All get the same bits.
+
+        Args:
+            arrays: Floating arrays by name. Weights fill the buckets in the order in which the
+                backward pass makes their gradients.
+            riders: Small arrays that join the last bucket and are never narrowed.
+            bucket_bytes: As for `GradAllReduce`.
+            wire_dtype: As for `GradAllReduce`.
+
+        Returns:
+            The means of `arrays` and of `riders`.
+        """
+        means, rider_means = dict(arrays), dict(riders or {})
+        if self.size == 1:
+            return means, rider_means
+        wire_dtype = _settings.wire_dtype(wire_dtype)
+        buckets: list[tuple[list[str], list[str]]] = [
+            (names, []) for names in self._plan(arrays, bucket_bytes)
+        ]
+        for names in self._plan(rider_means, 2**62):
+            dtype = rider_means[names[0]].dtype
+            hosts = [
+                passengers
+                for members, passengers in buckets
+                if members and not passengers
+                if arrays[members[0]].dtype == dtype or _narrows(arrays[members[0]], wire_dtype)
+            ]
+            if hosts:
+                hosts[-1].extend(names)
+            else:
+                buckets.append(([], names))
+
+        for members, passengers in buckets:
+            load, extra = [arrays[n] for n in members], [rider_means[n] for n in passengers]
+            with self._ledger.bucket(members or passengers):
+                if load and _narrows(load[0], wire_dtype):
+                    parts = [load, extra] if extra else [load]
+                    dtypes = [wire_dtype, *(array.dtype for array in extra[:1])]
+                    results = _wire.narrow_mean(parts, dtypes, self.axis_name)
+                else:
+                    results = _wire.mean(load + extra, self.axis_name)
+            means.update(zip(members, results, strict=False))
+            rider_means.update(zip(passengers, results[len(members) :], strict=True))
+        return means, rider_means
+
+    def when(
+        self, condition: jax.Array, then: Callable[[], T], otherwise: Callable[[], T], rate: float
+    ) -> T:
+        """Runs one of two functions, and sends only what that one sends.
+
+        Args:
+            condition: A boolean scalar that is equal on all replicas.
+            then: What to do if it holds.
+            otherwise: What to do if not. Both return the same structure and types.
+            rate: The share of steps on which the condition holds in the long run. Only the
+                traffic report reads it.
+        """
+        varying = None
+        if tracing.checks_variance(self.axis_name):
+            # lax.cond needs both results typed alike, and a mean is typed as shared.
+            varying = jax.tree.map(
+                lambda *both: any(tracing.varies(x, self.axis_name) for x in (*both, condition)),
+                jax.eval_shape(then),
+                jax.eval_shape(otherwise),
+            )
+
+        def branch(fn: Callable[[], T], share: float) -> Callable[[], T]:
+            def run() -> T:
+                with self._ledger.at_rate(share):
+                    result = fn()
+                return result if varying is None else jax.tree.map(self._retype, result, varying)
+
+            return run
+
+        return lax.cond(condition, branch(then, rate), branch(otherwise, 1 - rate))
+
+    def _retype(self, array: jax.Array, varying: bool) -> jax.Array:
+        if varying and not tracing.varies(array, self.axis_name):
+            return lax.pcast(array, self.axis_name, to="varying")
+        return array
+
+    def _plan(self, arrays: Mapping[str, Any], limits: Any) -> list[list[str]]:
+        """Returns the buckets, in the order in which they can leave."""
+        position = {name: i for i, name in enumerate(arrays)}
+        ordered = dict.fromkeys([*self._backward_order, *arrays])
+        names = [name for name in ordered if name in arrays and arrays[name].size]
+        tensors = [arrays[name] for name in names]
+        alone = [False] * len(names)
+        if limits is None:
+            limits = _buckets.DEFAULT_LIMIT
+            if jax.default_backend() == "cpu":
+                alone = [_buckets.nbytes(tensor) >= _CPU_UNCOPIED_BYTES for tensor in tensors]
+        groups = _buckets.assign_group_by_size(tensors, alone, limits, range(len(names)))
+        # Within a bucket the caller's order holds: arrays that it keeps adjacent need no copy.
+        return [sorted((names[i] for i in group), key=position.__getitem__) for group in groups]
+
+
+def _narrows(array: jax.Array, wire_dtype: Any) -> bool:
+    return wire_dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)

@@ -1,0 +1,91 @@
+"""The protocol that every strategy follows."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import jax
+import optax
+
+from jaxdist.sync._exchange import Arrays, Exchange
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StrategyState:
+    """What a strategy carries from step to step, as two pytrees of arrays.
+
+    Attributes:
+        shared: Equal on all replicas: compute it from averaged values only.
+        per_replica: Free to differ between replicas.
+    """
+
+    shared: Any = None
+    per_replica: Any = None
+
+
+HookResult = tuple[Arrays, Arrays, StrategyState]
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy:
+    """How replicas agree: a frozen value with two pure hooks, which run on every replica.
+
+    A hook takes and returns three things: arrays by weight name, *riders*, and the state. Riders
+    are small arrays (loss, weight and metric sums, batch statistics) that must be averaged
+    exactly whenever the hook sends anything. `Exchange.mean` puts them in the same buckets.
+
+    Attributes:
+        local: False if `reduce_gradients` gives all replicas the same gradients, so that they
+            share one model. True if each keeps its own model and optimizer state.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> class SignVote(Strategy):
+        ...     def reduce_gradients(self, grads, riders, state, exchange):
+        ...         signs = {name: jnp.sign(grad) for name, grad in grads.items()}
+        ...         return *exchange.mean(signs, riders, wire_dtype="bfloat16"), state
+        >>> optimizer = SignVote().wrap(optax.sgd(1.0), "i")
+        >>> update = lambda grad: optimizer.update(grad, optimizer.init(grad))[0]
+        >>> jax.vmap(update, axis_name="i")(jnp.array([3.0, 5.0, 7.0, -90.0])).tolist()
+        [-0.5, -0.5, -0.5, -0.5]
+    """
+
+    local: ClassVar[bool] = False
+
+    def init(self, params: Arrays) -> StrategyState:
+        """Returns the first state for the trained weights. It does not communicate."""
+        return StrategyState()
+
+    def reduce_gradients(
+        self, grads: Arrays, riders: Arrays, state: StrategyState, exchange: Exchange
+    ) -> HookResult:
+        """Returns the gradients for the optimizer: by default the mean, or if `local` their own."""
+        if self.local:
+            return grads, riders, state
+        return *exchange.mean(grads, riders), state
+
+    def sync_parameters(
+        self, params: Arrays, riders: Arrays, state: StrategyState, exchange: Exchange
+    ) -> HookResult:
+        """Returns the weights for the next step, given the optimizer's; by default the same."""
+        return params, riders, state
+
+    def wrap(
+        self, optimizer: optax.GradientTransformation, axis_name: Hashable
+    ) -> optax.GradientTransformationExtraArgs:
+        """Adapts this strategy to a `pmap`, `shard_map` or `vmap` step of your own.
+
+        Every replica calls `update` with its own gradients. The returned state differs between
+        replicas under the local strategies and `PowerSGD`, so keep one for each replica.
+
+        Args:
+            optimizer: Gets the reduced gradients.
+            axis_name: The mapped axis.
+
+        Returns:
+            An optax transformation. A local strategy's `update` needs `params`.
+        """
+        from jaxdist.sync import _wrap  # It builds on this module.
+
+        return _wrap.wrap(self, optimizer, axis_name)

@@ -1,0 +1,99 @@
+"""The collectives that average one bucket."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdist._compat import tracing
+
+
+def flatten(arrays: Sequence[jax.Array]) -> jax.Array:
+    return lax.concatenate([array.reshape(-1) for array in arrays], 0)
+
+
+def unflatten(flat: jax.Array, like: Sequence[Any]) -> list[jax.Array]:
+    """Cuts the front of `flat` into arrays with the shapes of `like`."""
+    arrays, start = [], 0
+    for template in like:
+        stop = start + math.prod(template.shape)
+        arrays.append(lax.slice(flat, (start,), (stop,)).reshape(template.shape))
+        start = stop
+    return arrays
+
+
+def widen(array: jax.Array) -> jax.Array:
+    """Returns the array in a type of at least 32 bits, in which sums are safe."""
+    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
+
+
+def gather(array: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Stacks all replicas' arrays; where variance is checked, the result is typed as shared."""
+    to = "invarying" if tracing.checks_variance(axis_name) else "varying"
+    return lax.all_gather(array, axis_name, to=to)
+
+
+def mean(arrays: Sequence[jax.Array], axis_name: Hashable) -> list[jax.Array]:
+    """Averages arrays of one dtype with one `psum`."""
+    flat, size = flatten(arrays), lax.axis_size(axis_name)
+    if flat.dtype == jnp.float16:  # Its sum overflows easily.
+        return unflatten(lax.psum(flat / size, axis_name), arrays)
+    return unflatten(lax.psum(flat, axis_name) / size, arrays)
+
+
+def narrow_mean(
+    parts: Sequence[Sequence[jax.Array]], dtypes: Sequence[Any], axis_name: Hashable
+) -> list[jax.Array]:
+    """Averages each part, sent in its dtype but summed in 32 bits or more, with two messages.
+
+    Each replica sums one slice and passes the result on. Values travel as raw bits, because
+    XLA's CPU compiler would widen a collective of 16-bit floats.
+    """
+    size = lax.axis_size(axis_name)
+
+    def to_bits(values: jax.Array, dtype: Any) -> jax.Array:
+        return values.astype(dtype).view(jnp.uint16)
+
+    slices = []
+    for part, dtype in zip(parts, dtypes, strict=True):
+        flat = flatten(part)
+        slices.append(to_bits(jnp.pad(flat, (0, -flat.size % size)).reshape(size, -1), dtype))
+    widths = [piece.shape[1] for piece in slices]
+
+    def from_bits(bits: jax.Array) -> list[jax.Array]:
+        return [p.view(d) for p, d in zip(lax.split(bits, widths, 1), dtypes, strict=True)]
+
+    received = from_bits(lax.all_to_all(lax.concatenate(slices, 1), axis_name, 0, 0))
+    means = [to_bits(widen(piece).mean(axis=0), piece.dtype) for piece in received]
+    results = from_bits(gather(lax.concatenate(means, 0), axis_name))
+    return [
+        array
+        for part, result in zip(parts, results, strict=True)
+        for array in unflatten(result.reshape(-1).astype(part[0].dtype), part)
+    ]
+
+
+def touched_rows(array: jax.Array) -> jax.Array:
+    return (array != 0).reshape(len(array), -1).any(axis=1)
+
+
+def sparse_mean(array: jax.Array, max_rows: int, axis_name: Hashable) -> jax.Array:
+    """Averages an array with at most `max_rows` nonzero rows by sending just those rows."""
+    table = array.reshape(len(array), -1)
+    # Unused slots point past the end, where reads give zeros and writes are dropped.
+    (index,) = jnp.nonzero(touched_rows(array), size=max_rows, fill_value=len(table))
+    rows = table.at[index].get(mode="fill", fill_value=0)
+    pairs = jnp.hstack([index.astype(jnp.int32)[:, None].view(jnp.uint16), rows.view(jnp.uint16)])
+    everyone = gather(pairs, axis_name)
+    indices = everyone[..., :2].view(jnp.int32)[..., 0]
+    shares = widen(everyone[..., 2:].view(array.dtype)) / len(everyone)
+
+    def add(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total.at[pair[0]].add(pair[1], mode="drop"), None
+
+    # One replica at a time: a GPU adds repeated indices in any order, and replicas would drift.
+    total, _ = lax.scan(add, jnp.zeros(table.shape, shares.dtype), (indices, shares))
+    return total.astype(array.dtype).reshape(array.shape)
