@@ -1,0 +1,148 @@
+"""Finds the outputs of a jaxpr that treat many weights alike, element by element.
+
+An optimizer is written for a tree, so it repeats its arithmetic for each weight. Where that
+arithmetic is element-wise, it can run once on all those weights laid end to end, or on a slice of
+them, and give the same numbers. Reading this from the jaxpr keeps masks, clipping by a global
+norm and schedules right without knowing any optimizer.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxdist._compat import tracing
+
+_ELEMENTWISE = frozenset(
+    {
+        *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "square"),
+        *("sqrt", "rsqrt", "pow", "integer_pow", "exp", "expm1", "log", "log1p", "tanh"),
+        *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite", "select_n"),
+        *("convert_element_type", "copy", "stop_gradient"),
+    }
+)
+
+
+class Role(NamedTuple):
+    """Marks an input as one of the arrays that belong to a weight, such as its gradient."""
+
+    slot: str
+    weight: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """An element-wise expression in slots and scalars. Equal formulas are one object."""
+
+    source: Any  # A slot's name, a NumPy scalar, a scalar variable of the jaxpr, or a primitive.
+    params: tuple[tuple[str, Any], ...] = ()
+    operands: tuple["Formula", ...] = ()
+
+
+class _Value(NamedTuple):
+    formula: Formula
+    weight: str | None = None  # Whose slots it reads. With none, all its elements are equal.
+    shape: tuple[int, ...] = ()  # Of that weight.
+
+
+class Analysis:
+    """The formulas of a jaxpr's outputs, given the role of each input."""
+
+    def __init__(self, closed: core.ClosedJaxpr, roles: Sequence[Role | None]) -> None:
+        self._formulas: dict[Hashable, Formula] = {}
+        self._scalars: dict[Formula, core.Var] = {}  # Those that the jaxpr computes anyway.
+        inputs = [
+            _Value(self._intern(role.slot, role.slot), role.weight, var.aval.shape)
+            if role
+            else None
+            for role, var in zip(roles, closed.jaxpr.invars, strict=True)
+        ]
+        self._outputs = self._walk(closed.jaxpr, inputs, outermost=True)
+
+    def formula(self, output: int, weight: str) -> Formula | None:
+        """Returns how an output follows from the slots of `weight`, if it is element-wise."""
+        value = self._outputs[output]
+        return value.formula if value and value.weight in (weight, None) else None
+
+    def scalars(self, formulas: Iterable[Formula]) -> list[core.Var]:
+        """Returns the variables of the jaxpr whose values `evaluate` needs."""
+        seen: dict[Formula, None] = {}
+        pending = list(formulas)
+        while pending:
+            if (formula := pending.pop()) not in seen:
+                seen[formula] = None
+                pending += () if formula in self._scalars else formula.operands
+        return [self._scalars[formula] for formula in seen if formula in self._scalars]
+
+    def evaluate(
+        self,
+        formulas: Sequence[Formula],
+        slots: Mapping[str, jax.Array],
+        scalars: Mapping[core.Var, jax.Array],
+    ) -> list[jax.Array]:
+        """Applies formulas to slots of any one shape."""
+
+        @functools.cache
+        def value(formula: Formula) -> Any:
+            if formula in self._scalars:
+                return scalars[self._scalars[formula]]
+            if not formula.operands:
+                return slots[formula.source] if isinstance(formula.source, str) else formula.source
+            operands = jnp.broadcast_arrays(*map(value, formula.operands))
+            return formula.source.bind(*operands, **dict(formula.params))
+
+        shape = next(iter(slots.values())).shape
+        return [jnp.broadcast_to(value(formula), shape) for formula in formulas]
+
+    def _intern(self, key: Hashable, *fields: Any) -> Formula:
+        return self._formulas.setdefault(key, Formula(*fields))
+
+    def _walk(
+        self, jaxpr: core.Jaxpr, inputs: Sequence[_Value | None], outermost: bool = False
+    ) -> list[_Value | None]:
+        values: dict[core.Var, _Value | None] = {}
+
+        def read(atom: Any) -> _Value | None:
+            if not isinstance(atom, core.Literal):
+                return values.get(atom)
+            if atom.aval.shape:
+                return None
+            constant = np.asarray(atom.val, atom.aval.dtype)
+            return _Value(self._intern((constant.dtype, constant.tobytes()), constant))
+
+        def write(variables: Sequence[core.Var], results: Sequence[_Value | None]) -> None:
+            for var, value in zip(variables, results, strict=True):
+                is_scalar = getattr(var.aval, "shape", None) == ()
+                if outermost and is_scalar and not isinstance(var, core.DropVar):
+                    value = value or _Value(Formula(var))
+                    if value.weight is None:
+                        self._scalars.setdefault(value.formula, var)
+                values[var] = value
+
+        write(jaxpr.invars, inputs)
+        for eqn in jaxpr.eqns:
+            operands = [read(atom) for atom in eqn.invars]
+            if body := tracing.called_jaxpr(eqn):
+                write(eqn.outvars, self._walk(body.jaxpr, operands))
+            else:
+                write(eqn.outvars, [self._apply(eqn, operands)] * len(eqn.outvars))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _apply(self, eqn: core.JaxprEqn, operands: Sequence[_Value | None]) -> _Value | None:
+        known = [operand for operand in operands if operand]
+        if len(known) < len(operands):
+            return None
+        owners = {(operand.weight, operand.shape) for operand in known if operand.weight}
+        if eqn.primitive.name == "broadcast_in_dim" and not owners:
+            return known[0]
+        if eqn.primitive.name not in _ELEMENTWISE or len(owners) > 1:
+            return None
+        if any(shape != eqn.outvars[0].aval.shape for _, shape in owners):
+            return None
+        fields = (eqn.primitive, tuple(eqn.params.items()), tuple(o.formula for o in known))
+        return _Value(self._intern(fields, *fields), *next(iter(owners), (None, ())))

@@ -1,0 +1,218 @@
+"""Where the named arrays of a training state lie in its device buffers.
+
+A call costs microseconds for each array that it passes, and a kernel for each that it updates, so
+small weights and their optimizer state lie side by side in a few flat buffers.
+"""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxdist import _names
+from jaxdist.replicas import REPLICA_AXIS
+
+# The prefixes of a state's names. Checkpoints store these names.
+MODEL = "model/"
+OPTIMIZER = "optimizer/"
+STRATEGY = "strategy/"
+
+WHOLE = PartitionSpec()
+SPLIT = PartitionSpec(REPLICA_AXIS)
+
+
+def is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def raw(array: Any) -> Any:
+    """Returns the array, or the integers of a random key."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values whose names start with `prefix`, named without it."""
+    return {name.removeprefix(prefix): v for name, v in values.items() if name.startswith(prefix)}
+
+
+class Placement(enum.Enum):
+    SHARED = enum.auto()  # Every replica holds the same.
+    PER_REPLICA = enum.auto()  # Each holds its own; the buffer has a leading replica axis.
+    SHARDED = enum.auto()  # Each holds a slice; the buffer is flat and padded to split evenly.
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One named array, as it is stored: a random key as its integers."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    key_dtype: Any = None
+
+    @classmethod
+    def of(cls, name: str, spec: Any) -> "Entry":
+        if is_key(spec):
+            data = jax.eval_shape(raw, spec)
+            return cls(name, data.shape, data.dtype, spec.dtype)
+        return cls(name, tuple(spec.shape), jax.dtypes.canonicalize_dtype(spec.dtype))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def typed(self, data: Any) -> Any:
+        """Undoes `raw`."""
+        return jax.random.wrap_key_data(data, dtype=self.key_dtype) if self.key_dtype else data
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """One device array: a single entry in its own shape, or several, flat."""
+
+    entries: tuple[Entry, ...]
+    placement: Placement
+
+    @property
+    def is_flat(self) -> bool:
+        return len(self.entries) > 1 or self.placement is Placement.SHARDED
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return WHOLE if self.placement is Placement.SHARED else SPLIT
+
+    def split(self, stored: Any) -> dict[str, Any]:
+        """Cuts a NumPy or JAX array into its entries. They keep any leading axis."""
+        if not self.is_flat:
+            return {self.entries[0].name: stored}
+        arrays, start = {}, 0
+        for entry in self.entries:
+            piece = stored[..., start : start + entry.size]
+            arrays[entry.name] = piece.reshape(*stored.shape[:-1], *entry.shape)
+            start += entry.size
+        return arrays
+
+    def join(self, arrays: Mapping[str, Any], replicas: int, xp: Any = jnp) -> Any:
+        """Undoes `split`, with `xp` either NumPy or `jax.numpy`."""
+        if not self.is_flat:
+            return arrays[self.entries[0].name]
+        first = self.entries[0]
+        lead = arrays[first.name].shape[: arrays[first.name].ndim - len(first.shape)]
+        pieces = [arrays[entry.name].reshape(*lead, entry.size) for entry in self.entries]
+        # jnp.concatenate would nest, and hide from XLA that adjacent slices need no copy.
+        flat = lax.concatenate(pieces, len(lead)) if xp is jnp else np.concatenate(pieces, -1)
+        if self.placement is Placement.SHARDED:
+            return xp.pad(flat, (0, -flat.size % replicas))
+        return flat
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Weights that lie in one buffer, with each kind of their optimizer state in another."""
+
+    params: Buffer
+    slots: tuple[tuple[str, Buffer], ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Layout:
+    """Everything about a training state but its numbers."""
+
+    skeleton: _names.Skeleton
+    trained: tuple[str, ...]  # In the order of their buffers.
+    buffers: tuple[Buffer, ...]  # The first holds the step count.
+    groups: tuple[Group, ...]
+    mesh: Mesh
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"Layout({len(self.entries)} arrays in {len(self.buffers)} buffers)"
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.buffers)
+
+    @functools.cached_property
+    def entries(self) -> dict[str, Entry]:
+        return {entry.name: entry for buffer in self.buffers for entry in buffer.entries}
+
+    @property
+    def specs(self) -> tuple[PartitionSpec, ...]:
+        return tuple(buffer.spec for buffer in self.buffers)
+
+    def sharding(self, spec: PartitionSpec) -> NamedSharding:
+        return NamedSharding(self.mesh, spec)
+
+    def names(self, placement: Placement) -> list[str]:
+        return [e.name for b in self.buffers if b.placement is placement for e in b.entries]
+
+    def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Returns the shape and type of each array as one replica sees it."""
+        specs = {n: jax.ShapeDtypeStruct(e.shape, e.dtype) for n, e in self.entries.items()}
+        return {
+            name: jax.eval_shape(entry.typed, specs[name]) if entry.key_dtype else specs[name]
+            for name, entry in self.entries.items()
+        }
+
+
+def own_slice(flat: jax.Array) -> jax.Array:
+    """Returns this replica's share of a flat array."""
+    size = lax.axis_size(REPLICA_AXIS)
+    slices = jnp.pad(flat, (0, -flat.size % size)).reshape(size, -1)
+    return lax.dynamic_index_in_dim(slices, lax.axis_index(REPLICA_AXIS), keepdims=False)
+
+
+class Packer:
+    """Converts between one replica's buffers and whole named arrays, inside `shard_map`.
+
+    It remembers which arrays came from which buffer, so that packing them again costs nothing.
+    Whatever is unpacked and never read, such as a gathered shard, is dead code.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._origins: dict[Buffer, tuple[dict[str, jax.Array], jax.Array]] = {}
+
+    def unpack(self, buffer: Buffer, stored: jax.Array) -> dict[str, jax.Array]:
+        sharded = buffer.placement is Placement.SHARDED
+        whole = lax.all_gather(stored, REPLICA_AXIS, tiled=True) if sharded else stored
+        data = buffer.split(whole)
+        values = {entry.name: entry.typed(data[entry.name]) for entry in buffer.entries}
+        self._origins[buffer] = (values, stored)
+        return values
+
+    def pack(self, buffer: Buffer, values: Mapping[str, Any]) -> jax.Array:
+        known, stored = self._origins.get(buffer, ({}, None))
+        if stored is not None and all(values[name] is known[name] for name in known):
+            return stored
+        data = {}
+        for entry in buffer.entries:
+            data[entry.name] = raw(jnp.asarray(values[entry.name])).astype(entry.dtype)
+            if data[entry.name].shape != entry.shape:
+                raise ValueError(
+                    f"A step changes the shape of {entry.name!r} from {entry.shape} to "
+                    f"{data[entry.name].shape}. State must keep its shape."
+                )
+        whole = buffer.join(data, self._layout.mesh.size)
+        return own_slice(whole) if buffer.placement is Placement.SHARDED else whole
+
+    def unpack_all(self, buffers: Sequence[jax.Array]) -> dict[str, jax.Array]:
+        values = {}
+        for buffer, stored in zip(self._layout.buffers, buffers, strict=True):
+            per_replica = buffer.placement is Placement.PER_REPLICA
+            values.update(self.unpack(buffer, stored.squeeze(0) if per_replica else stored))
+        return values
+
+    def pack_all(self, values: Mapping[str, Any]) -> tuple[jax.Array, ...]:
+        packed = [(b.placement, self.pack(b, values)) for b in self._layout.buffers]
+        return tuple(x[None] if place is Placement.PER_REPLICA else x for place, x in packed)
