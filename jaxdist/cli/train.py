@@ -187,11 +187,12 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
                 f"at least {reached}, or choose another --workdir."
             )
         if leads:
-            where = f" in {n} processes" if (n := jax.process_count()) > 1 else ""
+            where = f"{replicas.size} {replicas.devices[0].platform.upper()} replica"
+            where += "s" if replicas.size > 1 else ""
+            where += f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
             print(
-                f"Training the {flags.recipe} recipe on {replicas.size} "
-                f"{replicas.devices[0].platform.upper()} replica{'s' * (replicas.size > 1)}{where}, "
-                f"{recipe.batch_size} rows a step.\nData: {recipe.description}.\n\n{traffic}\n",
+                f"Training the {flags.recipe} recipe on {where}, {recipe.batch_size} rows a step.\n"
+                f"Data: {recipe.description}.\n\n{traffic}\n",
                 flush=True,
             )
         state = jaxdist.fit(

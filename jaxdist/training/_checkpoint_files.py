@@ -3,6 +3,7 @@
 One process calls these functions. Orbax is told so, and never waits for another.
 """
 
+import asyncio
 import hashlib
 import json
 import re
@@ -63,9 +64,27 @@ def remove_unfinished(directory: epath.Path) -> None:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp
 
+    class Reader(ocp.type_handlers.NumpyHandler):
+        """Lets all reads end before it raises: abandoned ones would each print a traceback."""
+
+        async def deserialize(self, infos: Any, args: Any = None) -> list[Any]:
+            read_some = super().deserialize
+            reads = (read_some([info]) for info in infos)
+            results: list[Any] = await asyncio.gather(*reads, return_exceptions=True)
+            for result in results:
+                if isinstance(result, BaseException):
+                    raise result
+            return [array for (array,) in results]
+
     rank = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=rank, active_processes={rank})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
+    # Orbax warns if it has no handler for JAX arrays, though it gets none.
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, Reader()), (jax.Array, ocp.type_handlers.ArrayHandler())
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone, use_compression=False, type_handler_registry=registry
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
