@@ -96,7 +96,7 @@ class Buffer:
         arrays, start = {}, 0
         for entry in self.entries:
             piece = stored[..., start : start + entry.size]
-            arrays[entry.name] = piece.reshape(*stored.shape[:-1], *entry.shape)
+            arrays[entry.name] = piece.reshape((*stored.shape[:-1], *entry.shape))
             start += entry.size
         return arrays
 

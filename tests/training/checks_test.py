@@ -1,0 +1,51 @@
+"""The checks that users run on their own model."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import optax
+from absl.testing import absltest, parameterized
+
+import jaxdist
+from tests import models
+from tests.training.models_test import Net, net_losses
+
+
+def masked_mean(p, batch, key):
+    mask = batch["y"] > 0
+    return (models.mlp_losses(p, batch) * mask).sum() / jnp.maximum(mask.sum(), 1)
+
+
+class ChecksTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("sound", net_losses, lambda: Net(jaxdist.REPLICA_AXIS), None, None),
+        ("batch_norm", net_losses, Net, "norm.var", "BatchNorm"),
+        ("dropout", net_losses, lambda: Net(jaxdist.REPLICA_AXIS, 0.5), "first.kernel", "dropout"),
+        ("masked_mean", masked_mean, models.mlp, "w2", "masked mean"),
+    )
+    def test_equivalence_names_the_weight_and_the_cause(self, loss_fn, model, weight, cause):
+        trainer = jaxdist.DataParallel(loss_fn, optax.adam(0.1), replicas=2)
+        findings = jaxdist.check_equivalence(trainer, model(), *models.mlp_batches(8))
+        self.assertEqual(findings.ok, weight is None, findings)
+        if weight:
+            self.assertIn(f"  {weight}: by ", str(findings))
+            self.assertLen(findings.causes, 1)
+            self.assertIn(cause, findings.causes[0])
+
+    def test_drift_names_the_weight_that_a_strategy_forgot(self):
+        @dataclasses.dataclass(frozen=True)
+        class Forgetful(jaxdist.Strategy):
+            def reduce_gradients(self, grads, riders, state, exchange):
+                means, riders = exchange.mean(grads, riders)
+                return {**means, "b1": grads["b1"]}, riders, state
+
+        trainer = jaxdist.DataParallel(models.mlp_losses, optax.sgd(0.1), Forgetful(), replicas=3)
+        findings = jaxdist.check_drift(
+            models.train(trainer, models.mlp(), models.mlp_batches(6))[0]
+        )
+        self.assertEqual(findings.differences, {"b1": "replicas 1, 2 against replica 0"})
+        self.assertIn("had not averaged", str(findings))
+
+
+if __name__ == "__main__":
+    absltest.main()
