@@ -1,0 +1,143 @@
+"""`initialize`: alone, under other launchers, and its choice of addresses and GPUs."""
+
+import importlib.util
+import os
+import platform
+import shutil
+import socket
+import sys
+from unittest import mock
+
+import jax
+from absl.testing import absltest, parameterized
+
+import jaxdist
+from jaxdist._compat import cluster as compat
+from jaxdist.cluster import _gpus, _join, _network
+from tests.cluster import jobs
+
+HELLO = jobs.SCRIPTS / "hello.py"
+
+ALONE = """
+import ctypes, sys, jax, jaxdist
+from tests.cluster.jobs import report
+
+for _ in range(2):
+    jaxdist.initialize(cpu_devices=3, tune=sys.argv[1] == "True")
+    report(devices=jax.device_count(), joined=jax.distributed.is_initialized())
+libc = ctypes.CDLL(None)
+libc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t
+report(on_heap=libc.malloc(1 << 26) < libc.sbrk(0))  # Otherwise glibc maps so large a block.
+"""
+
+
+class AloneTest(parameterized.TestCase):
+    @parameterized.parameters(
+        (True, {}, True),
+        (False, {}, False),
+        (True, {"JAXDIST_TUNE": "0"}, False),
+        (True, {"MALLOC_ARENA_MAX": "4"}, False),
+    )
+    def test_sets_devices_and_tunes_unless_told_not_to(self, tune, env, tuned):
+        with jobs.Job([sys.executable, "-c", ALONE, tune], env) as job:
+            found = job.finish().succeeded().reports()
+        self.assertEqual((found["devices"], found["joined"]), (3, False))
+        if platform.libc_ver()[0] == "glibc":
+            self.assertEqual(found["on_heap"], tuned)
+
+    def test_a_job_of_one_needs_no_coordinator(self):
+        jaxdist.initialize(jaxdist.ClusterSpec(0, 1), cpu_devices=jax.device_count(), tune=False)
+        self.assertFalse(jax.distributed.is_initialized())
+
+    @parameterized.parameters(
+        ({"cpu_devices": 3}, RuntimeError, "already started with 8 CPU device.*not 3"),
+        ({"cluster": jaxdist.ClusterSpec(0, 2, "127.0.0.1:9")}, RuntimeError, "cannot join"),
+        ({"local_device_ids": [1]}, RuntimeError, "other GPUs"),
+        ({"local_device_ids": "0,1"}, ValueError, "GPU numbers"),
+        ({"cpu_devices": 0}, ValueError, "at least 1"),
+        ({"timeout": float("nan")}, ValueError, "positive number of seconds"),
+        ({"cluster": 2}, TypeError, "cpu_devices="),
+    )
+    def test_refuses(self, arguments, kind, message):
+        jax.devices()
+        with self.assertRaisesRegex(kind, message):
+            jaxdist.initialize(tune=False, **arguments)
+
+    @parameterized.parameters(False, True)
+    def test_detection_runs_only_on_request(self, auto_detect):
+        self.enter_context(mock.patch.dict(os.environ, {"KUBERNETES_SERVICE_HOST": "none"}))
+        self.enter_context(mock.patch.object(compat, "backend_started", return_value=False))
+        fake = self.enter_context(mock.patch.object(jax.distributed, "initialize", autospec=True))
+        jaxdist.initialize(auto_detect=auto_detect, tune=False)
+        self.assertEqual(fake.call_count, int(auto_detect))
+        for call in fake.call_args_list:
+            self.assertNoCommonElements(call.kwargs, ["coordinator_address", "process_id"])
+
+
+class OtherLaunchersTest(parameterized.TestCase):
+    def assert_two_ranks_met(self, stdout):
+        for rank in (0, 1):
+            self.assertIn(f"rank {rank} of 2: ranks [0, 1], sum 3", stdout)
+
+    def test_torchrun(self):
+        if not importlib.util.find_spec("torch"):
+            self.skipTest("PyTorch is not installed.")
+        # Its store listens on every interface, so it gets a network of its own.
+        with jobs.two_hosts() as (inside, _):
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+            with jobs.Job([*inside, *torchrun, "--master-addr=127.0.0.1", HELLO]) as job:
+                self.assert_two_ranks_met(job.finish().succeeded().stdout)
+
+    def test_mpirun(self):
+        if not shutil.which("ompi_info"):
+            self.skipTest("Open MPI is not installed.")
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+        with (
+            jobs.two_hosts() as (inside, _),
+            jobs.Job([*inside, *mpirun, sys.executable, HELLO]) as job,
+        ):
+            self.assert_two_ranks_met(job.finish().succeeded().stdout)
+
+    def test_users_own_call_of_jax_distributed(self):
+        self.assert_two_ranks_met(jobs.launch(HELLO, "bare").succeeded().stdout)
+
+    def test_rank_0_refuses_a_port_in_use(self):
+        with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+            port = str(other.getsockname()[1])
+            env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            with jobs.Job([sys.executable, HELLO], env) as job:
+                ending = job.finish()
+        self.assertIn(f"OSError: The coordinator cannot listen on 127.0.0.1:{port}", ending.stderr)
+
+
+class PlacementTest(parameterized.TestCase):
+    def test_gloo_uses_addresses_that_other_hosts_can_reach(self):
+        # Rank 1 shares a host with rank 0, whose own name resolves to loopback there.
+        routes = [None, ("127.0.0.1", "127.0.1.1"), ("10.0.0.2", "10.0.0.1")]
+        found = [_network.reachable_address(rank, routes) for rank in range(3)]
+        self.assertEqual(found, ["10.0.0.1", "10.0.0.1", "10.0.0.2"])
+
+    def test_web_proxy_is_kept_away_from_the_coordinator(self):
+        with mock.patch.dict(os.environ, {"https_proxy": "proxy", "no_proxy": "a"}, clear=True):
+            _network.bypass_proxy("node0:1")
+            self.assertEqual(dict(os.environ)["no_grpc_proxy"], "a,node0")
+
+    @parameterized.named_parameters(
+        ("one_each", ["a", "a", "a", "a"], [3, 2, 1, 0], [2]),
+        ("two_hosts", ["a", "a", "b", "b"], [0, 1, 0, 1], [2, 3]),
+        ("alone_on_its_host", ["b", "a", "b", "b"], [0, 0, 1, 2], None),
+    )
+    def test_rank_1_gets_its_share_of_four_gpus(self, hosts, local_ranks, expected):
+        def gather(name, own):
+            views = [own[0] if host == "a" else ["elsewhere"] for host in hosts]
+            return [list(pair) for pair in zip(views, local_ranks, strict=True)]
+
+        self.enter_context(mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}))
+        self.enter_context(mock.patch.object(_join, "gather", gather))
+        select = self.enter_context(mock.patch.object(_gpus, "select"))
+        _join._share_gpus(jaxdist.ClusterSpec(1, 4, "a:1", local_ranks[1]), wanted=True)
+        self.assertEqual(select.call_args and list(select.call_args.args[0]), expected)
+
+
+if __name__ == "__main__":
+    absltest.main()
