@@ -75,7 +75,7 @@ def settings(flags: absl_flags.FlagValues) -> dict[str, Any]:
             f"There is no strategy {flags.strategy!r}. Choose one of {', '.join(_STRATEGIES)}."
         )
     _, defaults = _STRATEGIES[name]
-    given = {flag: flags[flag].value for flag in _SETTINGS if flags[flag].value is not None}
+    given = {flag: v for flag in _SETTINGS if (v := getattr(flags, flag)) is not None}
     for flag in given:
         if flag not in defaults:
             raise ValueError(

@@ -98,7 +98,7 @@ def _recipe(flags: absl_flags.FlagValues, replicas: int) -> "Recipe":
     from jaxdist import recipes
 
     names = ("batch_size", "learning_rate", "seed")
-    options = {name: flags[name].value for name in names if flags[name].value is not None}
+    options = {name: v for name in names if (v := getattr(flags, name)) is not None}
     data = flags.data and os.path.expanduser(flags.data)  # No shell expands --data=~/file.
     if data is not None and (not os.path.exists(data) or os.path.isdir(data)):
         raise ValueError(f"There is no file {data!r}. Check --data.")

@@ -33,6 +33,7 @@ def _open(value: Any) -> _Node | None:
         return None
     named = isinstance(value, tuple) and hasattr(value, "_fields")
     if type(value) not in _BUILT_IN and not named:
+        treedef: Any
         items, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda x: x is not value)
         if not items or items[0][1] is not value:
             return _Node(treedef, {path[0]: child for path, child in items}, treedef.unflatten)

@@ -1,13 +1,10 @@
 """The training loop that most users want, built on the trainer's public methods."""
 
-import collections
 import contextlib
 import itertools
 import logging
-import math
 import os
 import signal
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,63 +16,11 @@ from jaxdist import _names, cluster
 from jaxdist.training import _logs
 from jaxdist.training._batches import LocalBatch
 from jaxdist.training._checkpoints import Checkpoints
+from jaxdist.training._meter import ADVICE, Meter
 from jaxdist.training._state import TrainState
 from jaxdist.training._trainer import DataParallel
 
 _logger = logging.getLogger("jaxdist")
-
-# Metrics are read this many steps late, so the devices always have work queued. A fixed lag, unlike
-# polling, makes all ranks find a NaN at the same step.
-_LAG = 4
-_ADVICE = "Lower the learning rate, clip the gradients, or look for NaN in the data."
-
-
-class _Meter:
-    """Reads the steps' metrics, checks the loss, and averages them between records."""
-
-    def __init__(self, check_finite: bool, show: Callable[[int, float, float], None] | None):
-        self._check_finite, self._show = check_finite, show
-        self._unread: collections.deque[tuple[int, int, Any]] = collections.deque()
-        self._window: list[dict[str, float]] = []
-        self._rows, self._since = 0, time.perf_counter()
-
-    def add(self, step: int, rows: int, metrics: Mapping[str, jax.Array]) -> None:
-        self._unread.append((step, rows, metrics))
-        self.read(leave=_LAG)
-
-    def read(self, leave: int = 0) -> None:
-        while len(self._unread) > leave:
-            step, rows, metrics = self._unread.popleft()
-            values = {name: float(np.asarray(value)) for name, value in metrics.items()}
-            if self._check_finite and not math.isfinite(values["loss"]):
-                jax.block_until_ready(list(self._unread))  # Peers need this rank to finish those.
-                raise FloatingPointError(f"The loss is {values['loss']} at step {step}. {_ADVICE}")
-            self._window.append(values)
-            self._rows += rows
-            if self._show:
-                self._show(step, values["loss"], self._speed())
-
-    def _speed(self) -> float:
-        return self._rows / (time.perf_counter() - self._since)
-
-    def take_means(self) -> dict[str, float]:
-        """Returns the means since the last call, or nothing if there was no step."""
-        self.read()
-        window, self._window = self._window, []
-        if not window:
-            return {}
-        means = {name: sum(v[name] for v in window) / len(window) for name in window[0]}
-        means["rows_per_second"] = self._speed()
-        self._rows, self._since = 0, time.perf_counter()
-        return means
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Keeps evaluation and checkpoints out of the speed."""
-        self.read()
-        start = time.perf_counter()
-        yield
-        self._since += time.perf_counter() - start
 
 
 def _non_finite(model: Any) -> set[str]:
@@ -226,7 +171,7 @@ def fit(
         show = None
         if speaks and progress and remaining != 0:
             show = stack.enter_context(_logs.progress_bar(state.step, steps))
-        meter = _Meter(check_finite, show)
+        meter = Meter(check_finite, show)
         evaluated = start = state.step
 
         def log(state: TrainState, evaluate: bool) -> None:
@@ -250,7 +195,7 @@ def fit(
                 # The loss is from before the update, so it does not vouch for the new weights.
                 if check_finite and (bad := _non_finite(trainer.model(state)) - exempt):
                     raise FloatingPointError(
-                        f"The weight {min(bad)!r} is not finite after step {state.step}. {_ADVICE}"
+                        f"The weight {min(bad)!r} is not finite after step {state.step}. {ADVICE}"
                     )
                 if checkpoints is not None:
                     checkpoints.save(state)
