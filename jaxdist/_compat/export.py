@@ -86,7 +86,6 @@ def as_function(
     outputs: Sequence[jax.ShapeDtypeStruct],
     *,
     platforms: Sequence[str],
-    no_gradient: str,
     needs_refinement: bool = False,
     devices: int = 1,
     kept: Sequence[int] | None = None,
@@ -98,15 +97,10 @@ def as_function(
         inputs: The types of the function's arguments.
         outputs: The types of its results.
         platforms: What the program was lowered for. Empty means any platform.
-        no_gradient: The message of the error that differentiating the function raises.
         needs_refinement: Whether the program has dynamic shapes or serves several platforms.
         devices: The number of devices that the program runs on.
         kept: The positions of the arguments that `main` takes, if not all.
     """
-
-    def refuse_gradient(_: Any) -> Any:
-        raise ValueError(no_gradient)
-
     no_inputs, no_outputs = (None,) * len(inputs), (None,) * len(outputs)
     return dataclasses.replace(
         _blank_exported(),
@@ -125,5 +119,5 @@ def as_function(
         mlir_module_serialized=code,
         module_kept_var_idx=tuple(range(len(inputs)) if kept is None else kept),
         uses_global_constants=needs_refinement,
-        _get_vjp=refuse_gradient,
+        _get_vjp=None,  # The blank's would give zeros.
     ).call

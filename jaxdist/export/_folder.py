@@ -47,6 +47,9 @@ def _exchange(a: pathlib.Path, b: pathlib.Path) -> bool:
 
 def _install(staging: pathlib.Path, folder: pathlib.Path) -> None:
     """Moves `staging` to `folder`, and the older bundle, if any, to `staging`."""
+    older = _manifest.set_aside(folder)
+    if not folder.exists() and _manifest.is_bundle(older):  # A save was killed between renames.
+        older.rename(folder)
     try:
         staging.rename(folder)
         return
@@ -63,8 +66,8 @@ def _install(staging: pathlib.Path, folder: pathlib.Path) -> None:
     )
     if _exchange(staging, folder):
         return
-    older = _manifest.set_aside(folder)
-    shutil.rmtree(older, ignore_errors=True)
+    if _manifest.is_bundle(older):
+        shutil.rmtree(older)
     folder.rename(older)
     try:
         staging.rename(folder)

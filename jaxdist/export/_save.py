@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxdist._compat import mlir_probe
 from jaxdist.export import _folder, _prune, _static, _weights
-from jaxdist.program import Program, _manifest, _trace
+from jaxdist.program import Program, _graph, _manifest, _mlir, _trace
 
 
 def _gradient(traced: _trace.Traced, platforms: Sequence[str]) -> tuple[bytes, str]:
@@ -73,10 +73,10 @@ def save(
         traced = _prune.prune(traced, output_spec, input_names_after_prune, offered)
 
     code, signature = _trace.lower(traced, platforms, one_device=True)
-    program = Program(code, signature)
     gradient, no_gradient = _gradient(traced, platforms)
-    custom_calls = sorted({op.target for op in program.ops if op.target})
+    module = Program(code, signature)._signed(gradient)
+    custom_calls = sorted(set(map(_graph.call_target, _mlir.walk(module.operation))) - {""})
     with _folder.replacing(folder) as staging:
-        (staging / _manifest.PROGRAM).write_bytes(mlir_probe.serialize(program._signed(gradient)))
+        (staging / _manifest.PROGRAM).write_bytes(mlir_probe.serialize(module))
         _weights.write(staging / _manifest.WEIGHTS, signature.weights, arrays)
         _manifest.write(staging, signature, no_gradient, custom_calls)

@@ -137,7 +137,7 @@ class _Interpreter:
             if any(dtype == np.dtype(object) for group in types for _, dtype in group):
                 raise NotImplementedError(f"its operation {op.name} works on more than arrays")
             structs = ([jax.ShapeDtypeStruct(*t) for t in group] for group in types)
-            function = compat.as_function(self._alone(op), *structs, platforms=(), no_gradient="")
+            function = compat.as_function(self._alone(op), *structs, platforms=())
             self._kernels[key] = jax.jit(function)
         return self._kernels[key]
 

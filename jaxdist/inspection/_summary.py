@@ -11,7 +11,7 @@ from jaxdist._compat import export as compat
 from jaxdist.inspection._random import choose_sizes, shape_at
 from jaxdist.program import Collective, Program, Variable
 from jaxdist.program._program import Source, as_program
-from jaxdist.program._text import byte_size, counted, printable, total_bytes, weights_total
+from jaxdist.program._text import byte_size, counted, printable, total_bytes
 
 _MAX_COMPILED_OPS = 20_000  # XLA's time grows faster than the program, and a listing's must not.
 _COMPILED_COLLECTIVES = ("kAllGather", "kAllReduce", "kAllToAll", "kCollective", "kReduceScatter")
@@ -133,7 +133,8 @@ class Summary:
             lines += _table("Constraints", [[constraint] for constraint in self.constraints])
         values = counted(sum(weight.size or 0 for weight in self.weights), "value")
         rows = [[weight.name, weight.type, byte_size(weight.nbytes)] for weight in self.weights]
-        title = f"{weights_total(self.weights)}, {values}" if rows else "none"
+        size = byte_size(total_bytes(weight.nbytes for weight in self.weights))
+        title = f"{counted(len(rows), 'array')}, {values}, {size}" if rows else "none"
         lines += _table(f"Weights: {title}", rows, right=(2,))
         rows = [[kind, f"{count:,}"] for kind, count in self.op_counts.items()]
         lines += _table(f"Operations: {sum(self.op_counts.values()):,}", rows, right=(1,))

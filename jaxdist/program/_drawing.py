@@ -11,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from jaxdist.program._graph import COLLECTIVES, Collective, Graph, Op
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
-from jaxdist.program._text import byte_size, counted, printable, total_bytes, weights_total
+from jaxdist.program._text import byte_size, counted, printable, total_bytes
 
 _READABLE_BOXES = 40  # The default depth is the greatest that gives no more.
 _MAX_BOXES = 300  # Beyond it, Graphviz takes minutes, so neighbours are merged.
 _LAYOUT_SECONDS = 60
 _MAX_LINE = 90
 _HEAVY = ("dot_general", "convolution")
+_TELLING = frozenset({*_HEAVY, "gather", "scatter", "reduce", "sort", "exponential"})
 _PLUMBING = frozenset({"broadcast_in_dim", "dynamic_broadcast_in_dim", "convert", "reshape"})
 
 _STYLES = {
@@ -106,10 +107,12 @@ def _box_label(box: Sequence[_Step], depth: int) -> tuple[str, list[str]]:
     modules = list(dict.fromkeys(".".join(s.levels[:depth]) for s in box if s.levels[:depth]))
     title = " to ".join(dict.fromkeys(modules[:1] + modules[-1:]))
     counts = collections.Counter(op.target or op.type for op in ops)
-    kinds = sorted(counts, key=lambda kind: (kind not in _HEAVY, kind in _PLUMBING))
+    kinds = sorted(
+        counts, key=lambda kind: (kind not in _HEAVY, kind not in _TELLING, kind in _PLUMBING)
+    )
     what = ", ".join(kinds[:2]) + (", ..." if len(kinds) > 2 else "")
     backward = all(op.backward for op in ops)
-    lines = [f"{title} (backward)".strip() if backward else title]
+    lines = [f"{title}, backward".removeprefix(", ") if backward else title]
     style = "backward" if backward else "forward" if title else "other"
     if sent := [operand for step in box for operand in step.sent]:
         size = byte_size(total_bytes(operand.nbytes for operand in sent))
@@ -142,27 +145,33 @@ def _listing(variables: Sequence[Variable]) -> list[str]:
 
 def _weight_nodes(
     weights: Sequence[Variable], boxes: Sequence[Sequence[_Step]], marks: Mapping[str, str]
-) -> list[str]:
-    """Ties each weight to the forward modules that read it, or else to its first reader."""
+) -> tuple[list[str], dict[str, str]]:
+    """Ties each weight to the forward modules that read it, or else to its first reader.
+
+    Returns:
+        Lines of the drawing, and the node that shows each weight.
+    """
     readers: dict[str, dict[int, bool]] = {weight.name: {} for weight in weights}
     for i, box in enumerate(boxes):
         for step in box:
             for name in readers.keys() & step.op.inputs:
-                in_model = bool(step.levels) and step.op.module not in ("optimizer", "exchange")
+                in_model = bool(step.levels) and step.levels[0] not in ("optimizer", "exchange")
                 readers[name][i] = readers[name].get(i) or (in_model and not step.op.backward)
     groups = collections.defaultdict(list)
     for weight in weights:
         found = readers[weight.name]
         shown = tuple(i for i, forward in found.items() if forward) or tuple(found)[:1]
         groups[shown, weight.name if weight.name in marks else None].append(weight)
-    lines = []
+    lines, nodes = [], {}
     for n, ((shown, marked), group) in enumerate(groups.items()):
-        label = _listing(group) if len(group) <= 2 else [_stem(group), weights_total(group)]
+        total = f"{len(group):,} weights, {byte_size(total_bytes(w.nbytes for w in group))}"
+        label = _listing(group) if len(group) <= 2 else [_stem(group), total]
         label += [marks[marked]] if marked else []
-        label += [] if shown else ["not read"]
+        label += [] if shown else ["not used"]
         lines.append(_node(f"w{n}", "marked" if marked else "weights", label))
         lines += [f'  w{n} -> b{i} [color="#b8962e"];' for i in shown]
-    return lines
+        nodes.update({weight.name: f"w{n}" for weight in group})
+    return lines, nodes
 
 
 def _stem(variables: Sequence[Variable]) -> str:
@@ -178,7 +187,7 @@ def to_dot(graph: Graph, signature: Signature, depth: int | None, marks: Mapping
     weights, inputs = graph.variables[:count], graph.variables[count:][: len(signature.inputs)]
     boxes, depth = _choose(_steps(graph, (*weights, *inputs)), depth)
     by_name = {variable.name: variable for variable in graph.variables}
-    lines = _weight_nodes(weights, boxes, marks)
+    lines, holder = _weight_nodes(weights, boxes, marks)
 
     maker = {}
     for i, variable in enumerate(inputs):
@@ -196,7 +205,7 @@ def to_dot(graph: Graph, signature: Signature, depth: int | None, marks: Mapping
             maker.update(dict.fromkeys(step.op.outputs, f"b{i}"))
     results = collections.defaultdict(list)
     for name, output in zip(graph.results, signature.outputs, strict=True):
-        results[maker.get(name)].append(output)
+        results[maker.get(name, holder.get(name))].append(output)
     for n, (source, group) in enumerate(results.items()):
         label = [_stem(group), counted(len(group), "output")] if len(group) > 3 else _listing(group)
         lines.append(_node(f"o{n}", "output", label))
@@ -212,7 +221,11 @@ def to_dot(graph: Graph, signature: Signature, depth: int | None, marks: Mapping
         lines.append(f"  {source} -> {target} [{attributes}];")
 
     legend = ["Ovals: inputs and outputs.  Boxes: operations, by module.  ?: a dynamic size."]
-    legend += ["Cylinders: weights, tied to where they are first used."] if weights else []
+    legend += (
+        ["Cylinders: weights. Their later uses, as in the backward pass, are not drawn."]
+        if weights
+        else []
+    )
     legend += ["Octagons: data sent between devices."] if graph.collectives else []
     legend += ["Dashed: values kept for the backward pass."] if saved else []
     font = 'fontname="Helvetica"'

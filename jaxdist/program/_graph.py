@@ -5,7 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxdist._compat import mlir_probe
+from jaxdist._compat.export import ir
 from jaxdist.program import _mlir, _scopes
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
@@ -90,9 +93,13 @@ class Place:
     in_loop: bool = False
 
     def of(self, op: Any) -> "Place":
-        name_stack = _mlir.location_name(op.location).rpartition("/")[0]
-        scopes, backward = _scopes.enter(self.scopes, name_stack)
-        return Place(scopes, self.backward or backward, self.conditional, self.in_loop)
+        scopes, backward = self.scopes, self.backward
+        for name in _mlir.location_names(op.location):
+            # A name ends with the operation's own, or with a call such as `transpose(jit(f))`.
+            name_stack = name if name.endswith(")") else name.rpartition("/")[0]
+            scopes, transposed = _scopes.enter(scopes, name_stack)
+            backward = backward or transposed
+        return Place(scopes, backward, self.conditional, self.in_loop)
 
     @property
     def module(self) -> str:
@@ -101,6 +108,10 @@ class Place:
 
 def op_type(op: Any) -> str:
     return op.name.removeprefix("stablehlo.")
+
+
+def call_target(op: Any) -> str:
+    return op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
 
 
 def callee(op: Any, functions: dict[str, Any]) -> Any:
@@ -118,6 +129,7 @@ class _Walk:
         self.types: list[tuple[tuple[int, ...], Any]] = []
         self.ops: list[tuple[str, list[int], list[int], Place, str]] = []
         self.collectives: list[Collective] = []
+        self.choices: dict[int, int] = {}  # The values that depend on the platform alone.
 
     def new_value(self, mlir_type: Any) -> int:
         self.types.append(self.describe(mlir_type))
@@ -133,12 +145,27 @@ class _Walk:
             env.update(zip(op.results, self.op(op, inputs, env, at), strict=True))
         return []
 
+    def platform_branch(self, op: Any, index: int, env: dict[Any, int], at: Place) -> list[int]:
+        """Lists one branch of a switch on the platform, of which only one is ever compiled."""
+        block = op.regions[min(index, len(op.regions) - 1)].blocks[0]
+        results = self.block(block, (), env, at)
+        for i, value in enumerate(_mlir.returned(block)):
+            constant = isinstance(value, ir.OpResult) and value.owner.name == "stablehlo.constant"
+            if constant and self.describe(value.type) == ((), np.int32):
+                results[i] = self.new_value(value.type)
+                self.choices[results[i]] = value.owner.attributes["value"][0]
+        return results
+
     def op(self, op: Any, inputs: list[int], env: dict[Any, int], at: Place) -> list[int]:
         name, here = op.name, at.of(op)
         if (function := callee(op, self.functions)) is not None:
             return self.block(_mlir.body(function), inputs, {}, here)
         if name in INLINED:
             return self.block(_mlir.body(op), inputs, env, at)
+        if name == "stablehlo.case" and inputs[0] in self.choices:
+            return self.platform_branch(op, self.choices[inputs[0]], env, at)
+        if name == "stablehlo.convert" and inputs[0] in self.choices:
+            return inputs
         unchanged: dict[int, int] = {}
         if name == "stablehlo.while":
             inside = dataclasses.replace(at, in_loop=True)
@@ -164,8 +191,7 @@ class _Walk:
             for i, result in enumerate(op.results)
         ]
         made = [value for i, value in enumerate(results) if i not in unchanged]
-        target = op.attributes["call_target_name"].value if kind == "custom_call" else ""
-        self.ops.append((kind, inputs, made, here, target))
+        self.ops.append((kind, inputs, made, here, call_target(op)))
         return results
 
 
@@ -173,6 +199,8 @@ def build_graph(module: Any, signature: Signature) -> Graph:
     walk = _Walk(module)
     block = _mlir.main_block(module)
     args = [walk.new_value(argument.type) for argument in block.arguments]
+    if len(signature.platforms) > 1:
+        walk.choices[args[0]] = 0
     results = walk.block(block, args, {}, Place())
 
     taken: set[str] = set()

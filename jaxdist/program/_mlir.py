@@ -16,6 +16,7 @@ from jaxdist.program._spec import Variable, is_key
 SIGNATURE = "jaxdist.signature"  # A module attribute, so that it survives text and bytecode.
 GRADIENT = "jaxdist.gradient"  # The bytecode of the VJP. Only a bundle's program has it.
 
+_MAX_LOCATIONS = 256  # Locations share their parts, so a small file can spell an endless one.
 _DTYPES = {
     "i1": "bool",
     "bf16": "bfloat16",
@@ -84,19 +85,22 @@ def walk(op: Any) -> Iterator[Any]:
                 yield child.operation
 
 
-def location_name(location: Any) -> str:
-    """Returns the name in a location, such as `jit(f)/Dense_0/dot_general`, or ''."""
-    while True:
+def location_names(location: Any) -> Iterator[str]:
+    """Yields the names in a location, such as `jit(f)/Dense_0/dot_general`, callers first."""
+    pending = [location]
+    for _ in range(_MAX_LOCATIONS):
+        if not pending:
+            return
+        location = pending.pop()
         if isinstance(location, ir.NameLoc):
-            if not location.name_str.endswith(":"):  # JAX wraps it in the primitive's, as `add:`.
-                return location.name_str
-            location = location.child_loc
+            if location.name_str.endswith(":"):  # JAX wraps it in the primitive's, as `add:`.
+                pending.append(location.child_loc)
+            else:
+                yield location.name_str
         elif isinstance(location, ir.CallSiteLoc):
-            location = location.callee
-        elif isinstance(location, ir.FusedLoc) and location.locations:
-            location = location.locations[-1]
-        else:
-            return ""
+            pending += [location.callee, location.caller]
+        elif isinstance(location, ir.FusedLoc):
+            pending += location.locations[-1:]
 
 
 def to_attribute(data: Any) -> Any:

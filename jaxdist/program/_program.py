@@ -126,7 +126,7 @@ class Program:
 
     @property
     def ops(self) -> tuple[Op, ...]:
-        """Every operation in order, with calls expanded. A loop's body is listed once."""
+        """Every operation in order, with calls expanded, as lowered for the first platform."""
         return self._graph.ops
 
     @property

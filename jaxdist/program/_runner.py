@@ -27,6 +27,17 @@ def precision(variables: Sequence[Variable]) -> Callable[[], contextlib.Abstract
     return contextlib.nullcontext
 
 
+def _opaque(function: Callable[..., list[Any]], no_gradient: str) -> Callable[..., list[Any]]:
+    """JAX cannot transform StableHLO: `vmap` runs it in a loop, and `grad` says why it cannot."""
+    call = jax.custom_jvp(jax.custom_batching.sequential_vmap(function))
+
+    @call.defjvp
+    def refuse(*_: Any) -> Any:
+        raise ValueError(no_gradient)
+
+    return call
+
+
 def _with_gradient(
     forward: Callable[..., list[Any]],
     backward: Callable[..., list[Any]],
@@ -86,16 +97,16 @@ class Runner:
             )
 
     def _function(self, code: bytes, ins: Any, outs: Any, no_gradient: str) -> Any:
-        return compat.as_function(
+        function = compat.as_function(
             code,
             ins,
             outs,
             platforms=self._signature.platforms,
-            no_gradient=no_gradient,
             needs_refinement=self._needs_refinement,
             devices=self._signature.devices,
             kept=self._signature.kept,
         )
+        return _opaque(function, no_gradient)
 
     @functools.cached_property
     def _general(self) -> Callable[..., list[Any]]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from jaxdist.program._spec import Variable
-
 
 def printable(name: str) -> str:
     """Escapes line breaks and terminal codes, so that a name stays text."""
@@ -32,8 +30,3 @@ def byte_size(nbytes: float | None) -> str:
 def total_bytes(sizes: Iterable[int | None]) -> int | None:
     known = list(sizes)
     return None if None in known else sum(size or 0 for size in known)
-
-
-def weights_total(weights: Iterable[Variable]) -> str:
-    sizes = [weight.nbytes for weight in weights]
-    return f"{counted(len(sizes), 'weight')}, {byte_size(total_bytes(sizes))}"

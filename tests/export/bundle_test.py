@@ -1,0 +1,193 @@
+import collections
+import json
+import pathlib
+import shutil
+import signal
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+from flax import nnx
+
+import jaxdist
+from jaxdist import InputSpec
+from jaxdist.export import _folder, _weights
+from jaxdist.program import _manifest
+from tests.program import models
+
+FILES = ("manifest.json", "program.mlirbc", "weights.safetensors")
+X = models.rows(5)
+Prediction = collections.namedtuple("Prediction", ["logits", "probabilities", "loss"])
+
+
+class Classifier(nnx.Module):
+    def __init__(self):
+        self.layers = nnx.List(nnx.Linear(4, 4, rngs=nnx.Rngs(i)) for i in range(2))
+
+    def __call__(self, x, label, squash):
+        for layer in self.layers:
+            x = jax.numpy.tanh(layer(x)) if squash else layer(x)
+        return Prediction(x, jax.nn.softmax(x), (x.sum(1) - label).mean())
+
+
+def save_scale(path, factor):
+    variables = {"w": np.full(4, factor, np.float32)}
+    jaxdist.save(lambda v, x: v["w"] * x, path, [models.ROWS], variables=variables)
+
+
+def python(code, *args):
+    command = [sys.executable, "-c", code, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+class BundleTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.folder = pathlib.Path(self.create_tempdir())
+        self.path = self.folder / "new" / "model"
+        save_scale(self.path, 2)
+
+    def assert_scales_by(self, factor):
+        np.testing.assert_array_equal(jaxdist.load(self.path)(X), factor * X)
+
+    def test_holds_three_readable_files_and_no_source_path(self):
+        self.assertCountEqual([path.name for path in self.path.iterdir()], FILES)
+        self.assertLen({path.stat().st_mode for path in self.path.iterdir()}, 1)
+        for path in self.path.iterdir():
+            self.assertNotIn(b".py", path.read_bytes())
+
+    def test_a_pruned_model_runs_without_its_source_or_flax(self):
+        model = Classifier()
+        spec = [models.ROWS, InputSpec([None], name="label"), True]
+        jaxdist.save(model, self.path, spec, output_spec=["logits", "probabilities"])
+        done = python(
+            "import json, sys, jaxdist\n"
+            "result = jaxdist.load(sys.argv[1])(json.loads(sys.argv[2]))\n"
+            "assert not {'flax', 'optax', 'orbax'} & set(sys.modules)\n"
+            "print(json.dumps({k: v.tolist() for k, v in result._asdict().items()}))",
+            self.path,
+            X.tolist(),
+        )
+        self.assertEqual(done.returncode, 0, done.stderr)
+        found = json.loads(done.stdout)
+        self.assertEqual(list(found), ["logits", "probabilities"])
+        np.testing.assert_allclose(found["logits"], model(X, 0, True).logits, atol=1e-6)
+
+    @parameterized.product(name=FILES, damage=("truncated", "altered", "missing"))
+    def test_a_damaged_file_is_refused_by_name(self, name, damage):
+        data = (self.path / name).read_bytes()
+        (self.path / name).unlink()
+        if damage == "truncated":
+            (self.path / name).write_bytes(data[: len(data) // 2])
+        elif damage == "altered":
+            (self.path / name).write_bytes(data.replace(b"w", b"v"))
+        with self.assertRaisesRegex(ValueError, name):
+            jaxdist.load(self.path)
+
+    def test_a_newer_format_says_to_upgrade(self):
+        manifest = json.loads((self.path / FILES[0]).read_text())
+        (self.path / FILES[0]).write_text(json.dumps({**manifest, "format_version": 2}))
+        with self.assertRaisesRegex(ValueError, "has format 2.*Upgrade"):
+            jaxdist.load(self.path)
+
+    def test_weights_and_specs_outlive_a_program_that_this_jax_cannot_run(self):
+        signature = _manifest.read(self.path).signature
+        code = (self.path / FILES[1]).read_bytes()
+        (self.path / FILES[1]).write_bytes(code.replace(b"multiply_v1", b"multiply_v9"))
+        _manifest.write(self.path, signature, "", [])
+        loaded = jaxdist.load(self.path)
+        self.assertEqual(loaded.variables["w"].tolist(), [2] * 4)
+        self.assertEqual(loaded.input_spec, [models.ROWS])
+        with self.assertRaisesRegex(ValueError, f"JAX {jax.__version__} cannot read or run"):
+            loaded(X)
+
+    @parameterized.parameters(*FILES)
+    def test_follows_no_link_out_of_the_bundle(self, name):
+        (self.path / name).symlink_to(shutil.move(self.path / name, self.folder))
+        with self.assertRaisesRegex(ValueError, f"{name} links outside the bundle"):
+            jaxdist.load(self.path)
+
+    @parameterized.parameters(True, False)
+    def test_replaces_a_bundle_and_keeps_what_lies_beside_it(self, can_swap):
+        (self.path / "notes").mkdir()
+        (self.path / "notes" / FILES[0]).write_text("mine")
+        exchange = _folder._exchange if can_swap else lambda *_: False
+        with mock.patch.object(_folder, "_exchange", exchange):
+            save_scale(self.path, 3)
+        self.assert_scales_by(3)
+        self.assertEqual((self.path / "notes" / FILES[0]).read_text(), "mine")
+        self.assertEqual(list(self.path.parent.iterdir()), [self.path])
+
+    def test_a_failed_save_leaves_the_older_bundle(self):
+        with (
+            mock.patch.object(_weights, "write", side_effect=OSError("No space left")),
+            self.assertRaisesRegex(OSError, "No space left"),
+        ):
+            save_scale(self.path, 3)
+        self.assert_scales_by(2)
+        self.assertEqual(list(self.path.parent.iterdir()), [self.path])
+
+    def test_a_killed_save_leaves_the_older_bundle(self):
+        done = python(
+            "import os, signal, sys, jaxdist\n"
+            "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)\n"
+            "jaxdist.save(lambda x: x, sys.argv[1], [jaxdist.InputSpec([1])])",
+            self.path,
+        )
+        self.assertEqual(done.returncode, -signal.SIGKILL, done.stderr)
+        self.assert_scales_by(2)
+
+    def test_a_bundle_that_a_killed_save_had_set_aside_still_loads(self):
+        self.path.rename(_manifest.set_aside(self.path))
+        self.assert_scales_by(2)
+        save_scale(self.path, 3)
+        self.assertEqual(list(self.path.parent.iterdir()), [self.path])
+
+    @parameterized.parameters("notes.txt", "manifest.json")
+    def test_never_replaces_what_is_not_a_bundle(self, name):
+        (self.folder / name).write_text("{}")
+        for path in (self.folder, self.folder / name):
+            with self.assertRaisesRegex(FileExistsError, "not a bundle"):
+                save_scale(path, 3)
+        self.assertEqual((self.folder / name).read_text(), "{}")
+
+    def test_edited_text_runs_without_the_old_gradient(self):
+        text = jaxdist.inspection.convert(self.path, self.folder / "edited.mlir")
+        self.assertNotIn("gradient", text.read_text())
+        text.write_text(text.read_text().replace("stablehlo.multiply", "stablehlo.add"))
+        edited = jaxdist.load(self.path, program=text)
+        np.testing.assert_array_equal(edited(X), 2 + X)
+        with self.assertRaisesRegex(ValueError, "no gradient"):
+            jax.grad(lambda x: edited(x).sum())(X)
+        with self.assertRaisesRegex(ValueError, "belongs to a bundle"):
+            jaxdist.inspection.convert(text, self.path / FILES[1])
+
+    def test_another_program_must_fit_the_weights(self):
+        variables = {"w": np.ones(3, np.float32), "b": np.ones(1, np.float32)}
+        other = jaxdist.Program.trace(lambda v: v["w"] + v["b"], variables=variables)
+        with self.assertRaisesRegex(
+            ValueError, r"(?s)'w'.*float32\[4\] is stored.*'b'.*not stored"
+        ):
+            jaxdist.load(self.path, program=other)
+
+
+class StoredFormatsTest(parameterized.TestCase):
+    @parameterized.parameters("format_1_jax_0_10_2", "format_1_jax_0_12_1")
+    def test_a_bundle_from_any_supported_jax_runs_and_differentiates(self, name):
+        """The model: `h = tanh(x @ w) * scale`, doubled twice in a scan, and `solve(w, w)`."""
+        loaded = jaxdist.load(pathlib.Path(__file__).parent / "data" / name)
+        w = np.eye(4, dtype=np.float32) + np.arange(16, dtype=np.float32).reshape(4, 4) / 64
+        np.testing.assert_array_equal(loaded.variables["w"], w)
+        self.assertTrue(loaded.variables["key"] == jax.random.key(7))
+        result = loaded(X)
+        np.testing.assert_allclose(result["h"], 6 * np.tanh(X @ w), atol=1e-5)
+        np.testing.assert_allclose(result["identity"], np.eye(4), atol=1e-5)
+        found = jax.grad(lambda x: loaded(x)["h"].sum())(X)
+        np.testing.assert_allclose(found, 6 * (1 - np.tanh(X @ w) ** 2) @ w.T, atol=1e-4)
+
+
+if __name__ == "__main__":
+    absltest.main()
