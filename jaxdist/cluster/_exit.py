@@ -74,6 +74,12 @@ def _fault_of(error: BaseException, watchdog: Watchdog) -> Fault:
     summary = traceback.TracebackException(type(error), error, None)
     message = str(summary).strip()[:_MAX_QUOTED]
     cause = f"raised {type(error).__name__}{': ' if message else ''}{message}"
+    return _own(cause, watchdog)
+
+
+def _own(cause: str, watchdog: Watchdog) -> Fault:
+    if watchdog.store.rank:
+        time.sleep(watchdog.tick)  # If all ranks fail alike, let rank 0 be the one to say so.
     return Fault((watchdog.store.rank,), cause)
 
 
@@ -87,16 +93,15 @@ def _leave(watchdog: Watchdog, code: object) -> None:
     # After SIGTERM all ranks leave together, and none may cut another's last work short.
     if code not in (None, 0, 128 + signal.SIGTERM):
         status = code if isinstance(code, int) else 1
-        own = Fault((watchdog.store.rank,), f"exited with status {status}")
         # The script may have caught a peer's fault and turned it into this status.
         if watchdog.raised:
             watchdog.end(watchdog.raised[0], status)
         dead = watchdog.find_dead() if watchdog.latest.lost_a_peer() else None
-        watchdog.end(dead or own, status)
+        watchdog.end(dead or _own(f"exited with status {status}", watchdog), status)
     try:
         _wait_for_peers(watchdog)
     except KeyboardInterrupt:
-        watchdog.end(Fault((watchdog.store.rank,), "was interrupted"))
+        watchdog.end(_own("was interrupted", watchdog))
     watchdog.stop()
 
 

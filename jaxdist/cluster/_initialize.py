@@ -69,7 +69,7 @@ def initialize(
         if (watchdog := _job.current(seconds)) and timeout is not None:
             watchdog.timeout = seconds
         return
-    cluster = cluster or ClusterSpec.from_environment()
+    cluster = cluster or _join.launched_as()
     has_peers = cluster.size > 1 if cluster else auto_detect
     if not has_peers:
         return

@@ -21,6 +21,7 @@ from jaxdist.cluster._spec import ClusterSpec
 # JAX's own deadlines abort the process and explain little, so they come this long after ours.
 _BACKSTOP_SECONDS = 30
 _POLL_SECONDS = 0.02
+_PLACE_TAKEN = "JAXDIST_JOINED"
 
 _joined: ClusterSpec | None = None
 
@@ -47,12 +48,23 @@ def join(cluster: ClusterSpec, timeout: float, *, share_gpus: bool) -> None:
         route = _await_coordinator(coordinator, timeout)
         connect(timeout, **options)
     _joined = cluster
+    os.environ[_PLACE_TAKEN] = repr(cluster)
     _job.current(timeout)
 
     routes = gather("routes", route)
     address = None if interface else _network.reachable_address(cluster.rank, routes)
     compat.bind_gloo(address=address, interface=interface)
     _share_gpus(cluster, wanted=share_gpus)
+
+
+def launched_as() -> ClusterSpec | None:
+    """Returns the place that a launcher gave this process.
+
+    A rank's own children, such as a data loader's workers, inherit its environment and may import
+    its script again. They have no place: joining as the same rank would abort the job.
+    """
+    cluster = ClusterSpec.from_environment()
+    return None if repr(cluster) == os.environ.get(_PLACE_TAKEN) and not _joined else cluster
 
 
 def require_joined(cluster: ClusterSpec) -> None:

@@ -24,6 +24,7 @@ _T = TypeVar("_T")
 _U = TypeVar("_U")
 _STATUS = "jaxdist/status"
 _FAULT = "jaxdist/fault"
+_LEFT = "jaxdist/left"
 LOST_COORDINATOR = Fault((0,), "died or stopped responding, and the coordinator with it")
 
 
@@ -135,18 +136,26 @@ class Watchdog:
         """Ends this process and its peers. All report the first fault that any of them found."""
         self._ending.acquire()
         try:
-            if fault.ranks == (self.store.rank,) and self.store.rank:
-                time.sleep(self.tick)  # Of an error that all ranks raise, rank 0 knows most.
             proposal = fault.to_json()
             agreed = _within(1, lambda: self.store.propose(_FAULT, proposal), otherwise=proposal)
             fault = Fault.from_json(agreed)
             if self.log:
                 self.log.add("verdict", fault)
             _within(1, lambda: self._explain(fault), otherwise=None)
-            if self.store.rank == 0:
-                time.sleep(2.5 * self.tick)  # Without the coordinator, peers abort unexplained.
+            _within(7 * self.tick, lambda: self._take_leave(fault), otherwise=None)
         finally:
             os._exit(status)
+
+    def _take_leave(self, fault: Fault) -> None:
+        """Rank 0 goes last, because without the coordinator the others abort unexplained."""
+        if self.store.rank:
+            self.store.put(f"{_LEFT}/{self.store.rank}", "")
+            return
+        for turn in range(24):
+            staying = set(range(1, self.store.size)) - set(self.store.by_rank(_LEFT))
+            time.sleep(self.tick / 4)
+            if not staying or (turn >= 8 and staying <= set(fault.ranks)):  # Those may be dead.
+                return
 
     def _explain(self, fault: Fault) -> None:
         main = threading.main_thread()

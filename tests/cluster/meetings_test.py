@@ -24,6 +24,9 @@ class ThreeProcessesTest(absltest.TestCase):
         self.assertEqual(self.common("size"), 3)
         self.assertStartsWith(self.ranks[1]["other_job"], "RuntimeError: This process is already")
 
+    def test_child_of_a_rank_stays_out_of_the_job(self):
+        self.assertEqual(self.ranks[1]["child"], "1\n")
+
     def test_stdout_holds_only_what_the_script_printed(self):
         for line in self.ending.stdout.splitlines():
             self.assertRegex(line, r"^\[rank \d\] REPORT ")

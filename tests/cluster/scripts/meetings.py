@@ -1,6 +1,8 @@
 """Three ranks use barriers, gathers and comparisons, and report what they saw."""
 
 import os
+import subprocess
+import sys
 import time
 
 import jax
@@ -38,6 +40,10 @@ def main():
     report(size=jax.process_count(), other_job=error_of(jaxdist.initialize, other_job))
     if os.path.exists("/proc/net/tcp"):
         report(listening=listening_addresses())
+
+    if rank == 1:
+        child = "import jax, jaxdist; jaxdist.initialize(); print(jax.process_count())"
+        report(child=subprocess.check_output([sys.executable, "-c", child], text=True))
 
     report(rounds=[cluster.gather("a/b", {"value": 10 * turn + rank}) for turn in range(30)])
     jaxdist.barrier("counted")
