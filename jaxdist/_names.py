@@ -64,7 +64,8 @@ def named_leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 def refill(tree: Any, leaves: Mapping[str, Any], prefix: str = "") -> Any:
     """Undoes `named_leaves`: returns a pytree like `tree` that holds `leaves`."""
-    return jax.tree.structure(tree).unflatten(leaves[prefix + name] for name in leaf_names(tree))
+    ordered = [leaves[prefix + name] for name in leaf_names(tree)]
+    return jax.tree.unflatten(jax.tree.structure(tree), ordered)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,7 @@ def split(model: Any) -> tuple[Skeleton, dict[str, Any]]:
         eligible = {name for name in names if isinstance(box_of[name], _nnx().Param)}
         streams = {name for name in names if isinstance(box_of[name], _nnx().RngState)}
     elif kind == "linen":
-        eligible = set(jax.tree.leaves(treedef.unflatten(names)["params"]))
+        eligible = set(jax.tree.leaves(jax.tree.unflatten(treedef, names)["params"]))
 
     # In a flax variable a Python int is a counter; in a plain pytree it is a setting.
     array_types = _ARRAY_TYPES if kind == "pytree" else (*_ARRAY_TYPES, int)

@@ -64,9 +64,6 @@ def wrap(
         local_grads = _named(grads)
         _require_local(local_grads, axis_name)
 
-        def as_tree(arrays: Arrays) -> Any:
-            return jax.tree.structure(grads).unflatten(arrays[name] for name in local_grads)
-
         def exchange(optimizer_state: optax.OptState, loss: Any) -> Exchange:
             return Exchange(
                 axis_name=axis_name,
@@ -82,7 +79,7 @@ def wrap(
             local_grads, riders, state.strategy, exchange(state.optimizer, loss)
         )
         updates, optimizer_state = inner.update(
-            as_tree(reduced), state.optimizer, params, **{**extra, **riders}
+            _names.refill(grads, reduced), state.optimizer, params, **{**extra, **riders}
         )
         if params is not None:
             stepped = _named(optax.apply_updates(params, updates))
@@ -90,7 +87,7 @@ def wrap(
                 stepped, {}, strategy_state, exchange(optimizer_state, loss)
             )
             if any(synced[name] is not stepped[name] for name in stepped):
-                updates = jax.tree.map(jnp.subtract, as_tree(synced), params)
+                updates = jax.tree.map(jnp.subtract, _names.refill(grads, synced), params)
         return updates, WrappedState(state.step + 1, optimizer_state, strategy_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -43,6 +43,7 @@ class Rows(abc.ABC):
 
     def __init__(self, batch: Any, mesh: Mesh) -> None:
         self.mesh = mesh
+        self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(batch)
         labels = [f"batch{jax.tree_util.keystr(path)}" for path, _ in pairs]
         self.leaves = [
@@ -84,7 +85,7 @@ class Rows(abc.ABC):
         """Returns the batch on the devices, padded with repeats of real rows."""
 
         def place(leaf: Any) -> jax.Array:
-            if isinstance(leaf, jax.Array) and is_key(leaf):
+            if is_key(leaf):
                 data = self._place(jax.random.key_data(leaf), share)
                 return jax.random.wrap_key_data(data, dtype=leaf.dtype)
             return self._place(leaf, share)
@@ -227,7 +228,7 @@ class LocalBatch:
         if not self._spare:
             # Empty arrays show the batch's own container types, which JSON has lost.
             own = self._own.treedef if self._own else jax.tree.structure(row)
-            self._spare.append(own.unflatten(jax.tree.leaves(row)))
+            self._spare.append(jax.tree.unflatten(own, jax.tree.leaves(row)))
 
 
 def count_table(counts: tuple[int, ...]) -> np.ndarray:

@@ -11,16 +11,20 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdist import cluster
 
-# XLA would merge the buckets into one all-reduce, which could not overlap the backward pass.
-_GPU_OPTIONS = {
-    "xla_gpu_all_reduce_combine_threshold_bytes": 0,
-    "xla_gpu_enable_latency_hiding_scheduler": True,
+# XLA would merge the buckets into one all-reduce. On a GPU that could not overlap the backward
+# pass, and on a CPU it holds two copies of all gradients at once.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"},
+    "gpu": {
+        "xla_gpu_all_reduce_combine_threshold_bytes": 0,
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+    },
 }
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
     """Returns our XLA options for a platform, less those that the user has set."""
-    options = _GPU_OPTIONS if platform == "gpu" else {}
+    options = _OPTIONS.get(platform, {})
     return {name: v for name, v in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 

@@ -108,14 +108,15 @@ class Analysis:
         values: dict[core.Var, _Value | None] = {}
 
         def read(atom: Any) -> _Value | None:
+            aval = atom.aval
             if not isinstance(atom, core.Literal):
                 return values.get(atom)
-            if atom.aval.shape:
+            if aval.shape:
                 return None
-            constant = np.asarray(atom.val, atom.aval.dtype)
+            constant = np.asarray(atom.val, aval.dtype)
             return _Value(self._intern((constant.dtype, constant.tobytes()), constant))
 
-        def write(variables: Sequence[core.Var], results: Sequence[_Value | None]) -> None:
+        def write(variables: Sequence[Any], results: Sequence[_Value | None]) -> None:
             for var, value in zip(variables, results, strict=True):
                 is_scalar = getattr(var.aval, "shape", None) == ()
                 if outermost and is_scalar and not isinstance(var, core.DropVar):
@@ -133,7 +134,7 @@ class Analysis:
                 write(eqn.outvars, [self._apply(eqn, operands)] * len(eqn.outvars))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, eqn: core.JaxprEqn, operands: Sequence[_Value | None]) -> _Value | None:
+    def _apply(self, eqn: Any, operands: Sequence[_Value | None]) -> _Value | None:
         known = [operand for operand in operands if operand]
         if len(known) < len(operands):
             return None

@@ -77,7 +77,7 @@ def run_pass(
         params = {name: arrays[name] for name in layout.trained if training}
         args = (params, arrays, batch, real, jax.random.fold_in(key, index))
         if not training:
-            return {}, *forward(*args)[1]
+            return {}, forward(*args)[1][0], {}
         grads, (sums, changed) = jax.grad(forward, has_aux=True)(*args)
         return {name: grad.conj() for name, grad in grads.items()}, sums, changed
 

@@ -22,9 +22,9 @@ from jaxdist.training._layout import (
     SPLIT,
     STRATEGY,
     WHOLE,
+    Entry,
     Layout,
     Packer,
-    is_key,
     raw,
     under,
 )
@@ -144,12 +144,12 @@ class TrainStep:
     def _hook(
         self, hook: str, arrays: Arrays, riders: Arrays, state: StrategyState, exchange: Exchange
     ) -> tuple[Arrays, Arrays, StrategyState]:
-        given = (arrays, riders, state)
+        expected: Any = jax.tree.structure((arrays, riders, state))
         with jax.named_scope("exchange"):
             result = getattr(self._setup.strategy, hook)(
                 dict(arrays), dict(riders), state, exchange
             )
-        if jax.tree.structure(result) != jax.tree.structure(given):
+        if expected != jax.tree.structure(result):
             raise TypeError(
                 f"{type(self._setup.strategy).__name__}.{hook} must return (arrays, riders, state) "
                 "with the names and structure that it was given."
@@ -173,7 +173,7 @@ def _first_replicas(array: jax.Array, dtype: Any) -> jax.Array:
 
 def _from_first(mean: jax.Array, like: jax.Array) -> jax.Array:
     data = jnp.round(mean).astype(jnp.uint8).view(raw(like).dtype).reshape(raw(like).shape)
-    return jax.random.wrap_key_data(data, dtype=like.dtype) if is_key(like) else data
+    return Entry.of("", like).typed(data)
 
 
 class EvalStep:

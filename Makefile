@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint notebooks wheel
+
+demo: $(VENV)/.installed
+	$(BIN)/jaxdist train --workdir=run
+	$(BIN)/jaxdist inspect run/model
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Runs copies, so that the notebooks stay free of outputs.
+notebooks: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[notebooks]'
+	mkdir -p build/notebooks && cp notebooks/*.ipynb build/notebooks
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace --timeout=600 build/notebooks/*.ipynb
+
+# Builds the wheel, and uses it from a new environment outside the checkout.
+wheel: $(VENV)/.installed
+	rm -rf dist && $(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	set -e; dir=$$(mktemp -d); trap 'rm -rf "$$dir"' EXIT; \
+	$(PYTHON) -m venv "$$dir/venv"; "$$dir/venv/bin/pip" install --quiet dist/*.whl; cd "$$dir"; \
+	venv/bin/jaxdist train --workdir=run; venv/bin/jaxdist compare run/train_program.mlirbc run/model
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
