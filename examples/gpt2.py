@@ -1,6 +1,6 @@
 """Saves a pretrained GPT-2 with dynamic batch and length, and runs the bundle in a fresh process.
 
-    pip install huggingface_hub tokenizers
+    pip install huggingface_hub 'tokenizers>=1'
     python examples/gpt2.py --bundle=distilgpt2
 
 It downloads distilbert/distilgpt2 (350 MB, Apache-2.0), checks that the fresh process computes
@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from absl import app, flags
+from absl import app, flags, logging
 from flax import nnx
 
 import jaxdist
@@ -102,16 +102,15 @@ def main(_: list[str]) -> None:
     import huggingface_hub
     import tokenizers
 
+    logging.set_verbosity(logging.WARNING)
     options = flags.FLAGS
     config_file, weights_file, tokenizer_file = (
         huggingface_hub.hf_hub_download(options.model, name)
         for name in ("config.json", "model.safetensors", "tokenizer.json")
     )
     config = json.loads(pathlib.Path(config_file).read_text(encoding="utf-8"))
-    model, tokenizer = (
-        pretrained(config, weights_file),
-        tokenizers.Tokenizer.from_file(tokenizer_file),
-    )
+    model = pretrained(config, weights_file)
+    tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file).compile()
 
     tokens = jaxdist.InputSpec([None, "length"], "int32", name="tokens")
     limit = f"length <= {config['n_positions']}"
@@ -136,6 +135,6 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_string("bundle", "distilgpt2", "The folder to save the model in.")
     flags.DEFINE_string("model", "distilbert/distilgpt2", "A GPT-2 on the Hugging Face Hub.")
-    flags.DEFINE_string("prompt", "The Eiffel Tower is located in the city of", "What to continue.")
+    flags.DEFINE_string("prompt", "The shop is open on Monday, Tuesday,", "What to continue.")
     flags.DEFINE_integer("steps", 12, "The number of tokens to add.")
     app.run(main)

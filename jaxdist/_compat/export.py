@@ -64,6 +64,11 @@ def keep_constraints(scope: Any, kept: Collection[str]) -> None:
     scope._explicit_constraints[:] = [c for c in scope._explicit_constraints if c.debug_str in kept]
 
 
+def varying_axes(value: Any) -> frozenset[Any]:
+    """Returns the axes of an enclosing `shard_map` along which `value` is known to differ."""
+    return jax.typeof(value).manual_axis_type.varying
+
+
 def key_impl_name(dtype: Any) -> str:
     return dtype._impl.name
 

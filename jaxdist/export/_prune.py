@@ -149,7 +149,7 @@ def prune(
     if input_names is not None:
         chosen = _positions(input_names, signature.inputs, "input_names_after_prune")
         chosen = [i for i in chosen if offered is None or i in offered]
-    sizes = symbols(size for size in _sizes(jaxpr.jaxpr) if jax.export.is_symbolic_dim(size))
+    sizes = symbols(str(size) for size in _sizes(jaxpr.jaxpr) if jax.export.is_symbolic_dim(size))
     needed += _carriers(signature, needed + (chosen or []), set(sizes))
     if chosen is not None and (
         lost := [signature.inputs[i].name for i in needed if i not in chosen]

@@ -72,10 +72,10 @@ def _is_header(line: _Line) -> bool:
 def _unreadable(line: _Line, field: str, first: bool) -> ValueError:
     if not field:
         return line.error(f"field {line.fields.index('') + 1} is empty. Give every value.")
-    if re.search(r"\d,\d", line.text) and re.fullmatch(r"[-+\d.,eE\s]+", field):
+    if re.search(r"\d,\d", line.text) and re.fullmatch(r"[-+\d.eE]+([,\s]+[-+\d.eE]+)+", field):
         return line.error(f"{line.text[:40]!r} has commas inside its numbers. {_COMMA_ADVICE}.")
-    advice = "Separate numbers with spaces, tabs or commas."
-    if first and any(character.isalpha() for character in field):
+    advice = "Write numbers as in -1234.5, separated by spaces, tabs or commas."
+    if first and 2 * sum(map(_is_number, line.fields)) <= len(line.fields):
         advice = "If it is a title or header row, remove it: only one row of names is skipped."
     return line.error(f"{field[:40]!r} is not a number. {advice}")
 

@@ -47,7 +47,7 @@ def _parse_apart(data: bytes) -> bytes:
 
 def _from_jax_export(data: bytes) -> tuple[bytes, Signature]:
     try:
-        exported = jax.export.deserialize(bytearray(data))
+        exported: Any = jax.export.deserialize(bytearray(data))
     except ImportError:
         raise
     except Exception as error:  # The reader has no error of its own for damaged bytes.

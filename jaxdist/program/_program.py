@@ -19,6 +19,7 @@ from jaxdist.program._manifest import Manifest
 from jaxdist.program._runner import Runner
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
+from jaxdist.program._text import counted
 
 _NO_GRADIENT = (
     "This program has no gradient. Only a bundle's own program keeps one, since a program file "
@@ -185,7 +186,7 @@ class Program:
             return ", ".join(shown + ["..."] * (len(variables) > 4))
 
         signature = f"({names(self.inputs)}) -> ({names(self.outputs)})"
-        return f"<Program {signature}, {len(self.weights)} weights>"
+        return f"<Program {signature}, {counted(len(self.weights), 'weight')}>"
 
     def _parse(self) -> Any:
         try:

@@ -27,9 +27,20 @@ def precision(variables: Sequence[Variable]) -> Callable[[], contextlib.Abstract
     return contextlib.nullcontext
 
 
+def _varying_like(values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, marks `values` as differing along each axis that any of `others` does."""
+    axes = frozenset().union(*map(compat.varying_axes, others))
+    lacking = (tuple(axes - compat.varying_axes(value)) for value in values)
+    return [
+        jax.lax.pcast(value, more, to="varying") if more else value
+        for value, more in zip(values, lacking, strict=True)
+    ]
+
+
 def _opaque(function: Callable[..., list[Any]], no_gradient: str) -> Callable[..., list[Any]]:
     """JAX cannot transform StableHLO: `vmap` runs it in a loop, and `grad` says why it cannot."""
-    call = jax.custom_jvp(jax.custom_batching.sequential_vmap(function))
+    mapped = jax.custom_batching.sequential_vmap(function)
+    call = jax.custom_jvp(lambda *args: _varying_like(mapped(*args), args))
 
     @call.defjvp
     def refuse(*_: Any) -> Any:
@@ -131,7 +142,8 @@ class Runner:
         args = [_mlir.to_physical(value) for value in (*weights, *inputs)]
         check_shapes(self._ins, [arg.shape for arg in args], self._signature.constraints)
         unknown_sizes = any(-1 in variable.dims for variable in self._outs)
-        results = (self._special(args) if unknown_sizes else self._general)(*args)
+        function = self._special(args) if unknown_sizes else self._general
+        results = function(*_varying_like(args, args))
         outputs = zip(self._signature.outputs, results, strict=True)
         return [_mlir.from_physical(variable.dtype, value) for variable, value in outputs]
 

@@ -231,6 +231,17 @@ class CallTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "only once"):
             jax.grad(lambda x: jax.grad(loss, 1)(loaded.variables, x).sum())(X)
 
+    def test_gradients_inside_a_checked_shard_map(self):
+        loaded, w, x = affine(), models.rows(4, 2), models.rows(8)
+
+        def local(variables, x):
+            return jax.grad(lambda v: loaded.apply(v, x, self.IDS[:2])[0].sum())(variables)["w"]
+
+        mesh = jax.sharding.Mesh(jax.devices()[:4], "i")
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=(jax.P(), jax.P("i")), out_specs=jax.P())
+        found = jax.jit(mapped)(loaded.variables, x)
+        np.testing.assert_allclose(found, x.T @ (1 - np.tanh(x @ w) ** 2), atol=1e-5)
+
     def test_can_be_mapped(self):
         stack = np.stack([X, 2 * X])
         found = jax.vmap(lambda x: affine()(x, self.IDS)[0])(stack)
