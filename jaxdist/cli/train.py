@@ -180,6 +180,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
     traffic = trainer.traffic(state, recipe.train_batch(0))
 
     with _workdir.claim(workdir, settings) if leads else contextlib.nullcontext():
+        cluster.barrier("the workdir is ready")
         checkpoints = jaxdist.Checkpoints(workdir / _workdir.CHECKPOINTS)
         if (reached := max(checkpoints.steps(), default=0)) > flags.steps:
             raise ValueError(
@@ -232,5 +233,5 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
             }
             _workdir.write_json(workdir / _workdir.SUMMARY, summary)
             print(_report(summary, workdir), flush=True)
-    cluster.barrier("jaxdist train")
+    cluster.barrier("the model is exported")
     return 0

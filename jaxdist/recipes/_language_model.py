@@ -22,7 +22,7 @@ _HEADS = 4
 _BLOCKS = 4
 _MAX_TEST_BYTES = 1 << 15
 _SAMPLE_BYTES = 300
-_TEMPERATURE = 0.7
+_TEMPERATURE = 0.8
 
 
 class _Block(nnx.Module):
