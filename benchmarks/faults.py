@@ -47,7 +47,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 model(torch.ones(6, 6)).square().mean().backward()
 optimizer.step()
-print("first_step_time", time.time(), flush=True)
+print(f"first_step_time {time.time()};", end="", flush=True)
 torch.distributed.destroy_process_group()
 """
 
