@@ -9,6 +9,9 @@ import sys
 import threading
 from typing import Any
 
+if __name__ != "__main__":
+    import jax  # noqa: F401 (it quiets jaxlib's logging, but only if it is imported first)
+
 from jaxlib import _jax
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext

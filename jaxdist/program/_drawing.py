@@ -13,7 +13,7 @@ from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
 from jaxdist.program._text import byte_size, counted, printable, total_bytes
 
-_READABLE_BOXES = 40  # The default depth is the greatest that gives no more.
+_READABLE_BOXES = 30  # The default depth is the greatest that gives no more.
 _MAX_BOXES = 300  # Beyond it, Graphviz takes minutes, so neighbours are merged.
 _LAYOUT_SECONDS = 60
 _MAX_LINE = 90
@@ -228,10 +228,11 @@ def to_dot(graph: Graph, signature: Signature, depth: int | None, marks: Mapping
     )
     legend += ["Octagons: data sent between devices."] if graph.collectives else []
     legend += ["Dashed: values kept for the backward pass."] if saved else []
+    hurry = ", nslimit=4" if len(boxes) > 2 * _READABLE_BOXES else ""  # It bends the edges.
     font = 'fontname="Helvetica"'
     head = [
         "digraph program {",
-        f"  graph [{font}, fontsize=10, ranksep=0.25, nslimit=4, label={_quoted(legend)}];",
+        f"  graph [{font}, fontsize=10, ranksep=0.25{hurry}, label={_quoted(legend)}];",
         f'  node [{font}, fontsize=11, style=filled, margin="0.12,0.05"];',
         f'  edge [{font}, fontsize=9, color="#444444", arrowsize=0.7];',
     ]

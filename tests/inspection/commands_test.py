@@ -68,6 +68,7 @@ class CommandsTest(parameterized.TestCase):
             env={**os.environ, "JAX_PLATFORMS": "cpu"},
             check=True,
         )
+        self.assertNotIn(b"PjRt", done.stderr)
         summary = json.loads(done.stdout)
         self.assertEqual(summary["num_devices"], 2)
         gradient_bytes = 4 * (4 * 8 + 8 + 2 * 8 + 8 * 3 + 3)
