@@ -86,7 +86,7 @@ _NAMES = {
         "fit",
     ),
 }
-_PACKAGES = (*_NAMES, "fleet", "inspection")
+_PACKAGES = (*_NAMES, "fleet", "inspection", "recipes")
 _HOMES = {name: package for package, names in _NAMES.items() for name in names}
 
 __all__ = list(_HOMES)

@@ -66,7 +66,7 @@ from jaxdist.cli import main
 for argv in (["--version"], ["--help"], *([name, "--help"] for name in main._COMMANDS)):
     with contextlib.redirect_stdout(io.StringIO()) as text:
         assert main.run(argv) == 0 and "jaxdist" in text.getvalue(), argv
-print([name for name in ("jax", "flax", "optax", "orbax") if name in sys.modules], list(flags.FLAGS))
+print(list({"jax", "flax", "optax", "orbax"} & set(sys.modules)), list(flags.FLAGS))
 """
         self.assertEqual(subprocess.check_output([sys.executable, "-c", code]), b"[] []\n")
 

@@ -26,6 +26,7 @@ _COMMANDS = {
     "run": "Run a bundle or program on feed files or random feeds.",
     "draw": "Draw a program as .pdf, .svg or .dot.",
 }
+_ABSL_REPEAT = ";\n    repeat this option to specify a list of values"
 
 
 class _HelpRequested(Exception):
@@ -54,9 +55,11 @@ def _overview() -> str:
 def _flag_help(flags: absl_flags.FlagValues) -> str:
     lines = ["Flags:"]
     for flag in dict.fromkeys(flags[name] for name in flags):
-        default = f" (default: {flag.default})" if flag.default not in (None, False, []) else ""
+        is_shown = flag.default is not False and flag.default not in (None, [])
+        default = f" (default: {flag.default})" if is_shown else ""
+        text = (flag.help or "").replace(_ABSL_REPEAT, ". May be repeated.")
         lines.append(f"  {'-' if len(flag.name) == 1 else '--'}{flag.name}{default}")
-        lines.append(textwrap.indent(textwrap.fill(flag.help or "", 90), " " * 6))
+        lines.append(textwrap.indent(textwrap.fill(text, 90), " " * 6))
     return "\n".join(lines)
 
 

@@ -13,7 +13,7 @@ from jaxdist.sync._exchange import Arrays, Exchange
 from jaxdist.sync._strategy import HookResult, Strategy, StrategyState
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class GradAllReduce(Strategy):
     """Averages gradients at every step, so that N replicas give what one device gives.
 

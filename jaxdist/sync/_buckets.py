@@ -30,7 +30,7 @@ def _dtype_rank(dtype: np.dtype) -> int:
 def assign_group_by_size(
     tensors: Sequence[Any],
     is_sparse: Sequence[bool],
-    limits: int | Sequence[int] = (DEFAULT_LIMIT,),
+    limits: int | Sequence[int] = DEFAULT_LIMIT,
     tensor_indices: Sequence[int] | None = None,
 ) -> list[list[int]]:
     """Groups tensors of one dtype into buckets, as Paddle does.
@@ -39,7 +39,7 @@ def assign_group_by_size(
         tensors: Anything with a `shape` and a `dtype`, in the order in which to visit them.
         is_sparse: For each label, whether that tensor gets a bucket of its own.
         limits: Sizes in bytes. A bucket closes once it has reached its limit, so it may exceed
-            it. Each dtype takes the limits in turn and stays on the last.
+            it. Each dtype takes the limits in turn and stays on the last. By default 25 MiB.
         tensor_indices: A permutation that labels the tensors; by default their positions.
 
     Returns:

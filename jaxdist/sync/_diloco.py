@@ -10,7 +10,7 @@ from jaxdist.sync._exchange import Arrays, Exchange
 from jaxdist.sync._strategy import HookResult, Strategy, StrategyState
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class DiLoCo(Strategy):
     """Every `period` steps, takes an outer step on how far the replicas have moved.
 
@@ -28,7 +28,7 @@ class DiLoCo(Strategy):
 
     period: int
     _: dataclasses.KW_ONLY
-    outer: optax.GradientTransformation | None = dataclasses.field(default=None, repr=False)
+    outer: optax.GradientTransformation | None = None
     wire_dtype: Any = None
 
     def __post_init__(self) -> None:

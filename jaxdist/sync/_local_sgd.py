@@ -12,7 +12,7 @@ from jaxdist.sync._exchange import Arrays, Exchange
 from jaxdist.sync._strategy import HookResult, Strategy, StrategyState
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class LocalSGD(Strategy):
     """Averages the weights every `period` steps. Optimizer state stays local.
 
@@ -44,7 +44,7 @@ class LocalSGD(Strategy):
         )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class AdaptiveLocalSGD(Strategy):
     """Local SGD whose period follows the loss, by Paddle's rule.
 
@@ -66,7 +66,7 @@ class AdaptiveLocalSGD(Strategy):
     _: dataclasses.KW_ONLY
     warmup_steps: int = 0
     max_period: int = 16
-    learning_rate: optax.Schedule | None = dataclasses.field(default=None, repr=False)
+    learning_rate: optax.Schedule | None = None
 
     def __post_init__(self) -> None:
         _settings.count("period", self.period, 1)

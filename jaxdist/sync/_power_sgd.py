@@ -15,7 +15,7 @@ from jaxdist.sync._strategy import HookResult, Strategy, StrategyState
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class PowerSGD(Strategy):
     """Sends each gradient matrix as two thin factors, and what they miss with later steps.
 
@@ -88,6 +88,6 @@ def _compressed_mean(
         errors[name] = jnp.where(finite, error, old_errors[name])
         # Only a column's direction matters. At unit size the next product cannot underflow, and
         # a zero column, which would stay zero, keeps its old direction.
-        size = jnp.abs(q).max(axis=0)
+        size = jnp.abs(q).max(axis=0, keepdims=True)
         qs[name] = jnp.where(finite & (size > 0), q / size, old_qs[name])
     return means, riders, StrategyState(qs, errors)

@@ -27,7 +27,7 @@ class StrategyState:
 HookResult = tuple[Arrays, Arrays, StrategyState]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Strategy:
     """How replicas agree: a frozen value with two pure hooks, which run on every replica.
 
@@ -52,6 +52,16 @@ class Strategy:
     """
 
     local: ClassVar[bool] = False
+
+    def __repr__(self) -> str:
+        """Shows the settings that are not defaults. It is equal on all processes."""
+        shown = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            is_code = callable(value) or isinstance(value, optax.GradientTransformation)
+            if value is not field.default:
+                shown.append(f"{field.name}={'...' if is_code else value}")
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def init(self, params: Arrays) -> StrategyState:
         """Returns the first state for the trained weights. It does not communicate."""

@@ -123,7 +123,7 @@ def _assemble(array: np.ndarray, mesh: Mesh, share: int, first: int) -> jax.Arra
         return _repeat(array, start, start + share)
 
     shape = (share * mesh.size, *array.shape[1:])
-    return jax.make_array_from_callback(shape, NamedSharding(mesh, SPLIT), rows)
+    return _calls.from_parts(shape, NamedSharding(mesh, SPLIT), rows)
 
 
 class GlobalRows(Rows):
@@ -191,6 +191,9 @@ class LocalBatch:
         self._mesh = mesh
         self._own = None if batch is None else GlobalRows(batch, mesh)
         self._spare = spare  # The latest real rows, which pad a process that has run out.
+
+    def __repr__(self) -> str:
+        return f"LocalBatch({self._own.size if self._own else 'no'} rows in this process)"
 
     def __bool__(self) -> bool:
         return self.rows is not None

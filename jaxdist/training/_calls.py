@@ -1,8 +1,9 @@
 """Compiles and calls programs on a mesh, and moves arrays to and from it."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,6 +22,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
+# JAX 0.10.2 deadlocks on CPU if collectives queue up without bound.
+_MAX_IN_FLIGHT = 4
+# On a CPU a call takes its scratch memory when it is queued, so large calls queue less deep.
+_QUEUED_BYTES = 2**22
+
 
 def compiler_options(platform: str) -> dict[str, Any]:
     """Returns our XLA options for a platform, less those that the user has set."""
@@ -35,38 +41,60 @@ def on_replicas(
     return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
+@contextlib.contextmanager
+def tracing_on(mesh: Mesh, what: str) -> Iterator[None]:
+    """Overrides a mesh or a `disable_jit` of the caller's, and tells peers that this takes long."""
+    with cluster.busy(what), jax.set_mesh(mesh), jax.disable_jit(False):
+        yield
+
+
 class Call:
-    """A program for one set of argument types, compiled on first use and watched for stalls."""
+    """A program for one set of argument types, compiled on first use and watched for stalls.
+
+    Attributes:
+        max_in_flight: How many calls a loop may leave unfinished.
+    """
 
     def __init__(self, what: str, mesh: Mesh, fn: Callable[..., Any], **jit_args: Any) -> None:
         self._what, self._mesh = what, mesh
         self._jitted = jax.jit(fn, **jit_args)
         self._traced: Any = None
         self._compiled: Any = None
+        self.max_in_flight = _MAX_IN_FLIGHT
 
     def trace(self, *args: Any) -> Any:
         """Returns the jaxpr. The first arguments given, arrays or their types, decide it."""
         if self._traced is None:
-            # The caller may have set a mesh of their own.
-            with cluster.busy(f"tracing for {self._what}"), jax.set_mesh(self._mesh):
+            with tracing_on(self._mesh, f"tracing for {self._what}"):
                 self._traced = self._jitted.trace(*args)
         return self._traced.jaxpr
 
     def __call__(self, *args: Any) -> Any:
         if self._compiled is None:
             self.trace(*args)
-            options = compiler_options(self._mesh.devices.flat[0].platform)
-            with cluster.busy(f"compiling for {self._what}"), jax.set_mesh(self._mesh):
-                self._compiled = self._traced.lower().compile(options or None)
-        if self._mesh.is_multi_process:
-            return cluster.launch_collective(self._what, self._compiled, *args)
-        return self._compiled(*args)
+            platform = self._mesh.devices.flat[0].platform
+            with tracing_on(self._mesh, f"compiling for {self._what}"):
+                self._compiled = self._traced.lower().compile(compiler_options(platform) or None)
+            if platform == "cpu":
+                scratch = self._compiled.memory_analysis().temp_size_in_bytes
+                self.max_in_flight = min(1 + _QUEUED_BYTES // (scratch + 1), _MAX_IN_FLIGHT)
+        with jax.disable_jit(False):
+            if self._mesh.is_multi_process:
+                return cluster.launch_collective(self._what, self._compiled, *args)
+            return self._compiled(*args)
 
 
 def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """Puts this process's part of a whole array on its devices."""
     # A CPU device may adopt the memory that it is given, so each gets a copy.
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+    return from_parts(array.shape, sharding, lambda index: np.array(array[index]))
+
+
+def from_parts(
+    shape: tuple[int, ...], sharding: NamedSharding, part: Callable[[Any], np.ndarray]
+) -> jax.Array:
+    with jax.transfer_guard("allow"):  # This transfer is meant, but JAX counts it as implicit.
+        return jax.make_array_from_callback(shape, sharding, part)
 
 
 @functools.lru_cache(maxsize=256)

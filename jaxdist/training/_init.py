@@ -1,5 +1,6 @@
 """Builds the first training state, from rank 0's weights."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,12 +15,17 @@ from jaxdist.sync import assign_group_by_size
 from jaxdist.training import _calls
 from jaxdist.training._batches import narrowed
 from jaxdist.training._layout import MODEL, OPTIMIZER, SPLIT, WHOLE, Layout, Packer, raw, under
-from jaxdist.training._plan import plan_layout, strategy_leaves
+from jaxdist.training._plan import plan_layout, seed_key, strategy_leaves
 from jaxdist.training._setup import Setup
 from jaxdist.training._state import TrainState
 
 
 def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
+    if all(hasattr(model, name) for name in ("params", "tx", "opt_state")):
+        raise TypeError(
+            "The model is a flax TrainState, whose optimizer state would be trained as weights. "
+            "Pass {'params': state.params} here, and state.tx as the trainer's optimizer."
+        )
     skeleton, arrays = _names.split(model)
     if skeleton.constants and not arrays:
         raise TypeError(
@@ -32,12 +38,12 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
         if not isinstance(array, jax.Array):
             arrays[name] = narrowed(f"The weight {name!r}", array)
     mesh = setup.replicas.mesh
-    with cluster.busy("planning the state"), jax.set_mesh(mesh):
+    with _calls.tracing_on(mesh, "planning the state"):
         specs = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
         layout = plan_layout(setup, skeleton, specs)
 
     given = {MODEL + name: raw(array) for name, array in arrays.items()}
-    given["seed"] = raw(jax.random.key(seed))
+    given["seed"] = raw(seed_key(seed))
     whole = layout.sharding(WHOLE)
     if mesh.is_multi_process:
         cluster.require_same("the trainer and model", _facts(setup, layout))
@@ -65,7 +71,7 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
 def _facts(setup: Setup, layout: Layout) -> dict[str, str]:
     trained = {MODEL + name for name in layout.trained}
     return {
-        "strategy": repr(setup.strategy),
+        "strategy": re.sub(" at 0x[0-9a-f]+", "", repr(setup.strategy)),  # Addresses differ.
         "micro_batches": str(setup.micro_batches),
         "shard_optimizer": str(setup.shard_optimizer),
         "replicas": str([device.id for device in setup.replicas.devices]),

@@ -27,6 +27,11 @@ _SMALL_BYTES = 2**17
 _BUFFER_BYTES = 2**25
 
 
+def seed_key(seed: int) -> jax.Array:
+    """Returns a key of one fixed kind, so that checkpoints do not depend on JAX's settings."""
+    return jax.random.key(seed, impl="threefry2x32")
+
+
 def strategy_leaves(state: StrategyState) -> dict[str, Any]:
     if not isinstance(state, StrategyState):
         raise TypeError(f"A strategy's state must be a jaxdist.StrategyState, but is {state!r}.")
@@ -49,7 +54,7 @@ def plan_layout(
     strategy_state = jax.eval_shape(setup.strategy.init, params)
     specs = {
         "step": jax.ShapeDtypeStruct((), jnp.int32),
-        "seed": jax.eval_shape(jax.random.key, 0),
+        "seed": jax.eval_shape(seed_key, 0),
         **{MODEL + name: spec for name, spec in model.items()},
         **_names.named_leaves(update.state, OPTIMIZER),
         **strategy_leaves(strategy_state),

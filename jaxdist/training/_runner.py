@@ -22,9 +22,6 @@ from jaxdist.training._setup import LossFn, Setup
 from jaxdist.training._state import TrainState, live_buffers
 from jaxdist.training._step import EvalStep, TrainStep
 
-# JAX 0.10.2 deadlocks on CPU if collectives queue up without bound.
-_IN_FLIGHT = 4
-
 
 @dataclasses.dataclass
 class _Sized:
@@ -58,11 +55,9 @@ class Runner:
         metrics = self._metrics(sized, report)
         self._latest = (rows.signature, sized.share)
         self._in_flight.append(metrics["loss"])
-        if (
-            len(self._in_flight) > _IN_FLIGHT
-            and not (old := self._in_flight.popleft()).is_deleted()
-        ):
-            old.block_until_ready()
+        while len(self._in_flight) > sized.call.max_in_flight:
+            if not (oldest := self._in_flight.popleft()).is_deleted():
+                oldest.block_until_ready()
         return TrainState(sized.step.layout, buffers, number), metrics
 
     def evaluate(
@@ -82,7 +77,7 @@ class Runner:
             sized = self._sized(state, rows, loss_fn)
             inputs = self._inputs(rows, sized.share)
             pending.append(sized.call(live_buffers(state), *inputs, np.int32(index)))
-            collect(_IN_FLIGHT)
+            collect(sized.call.max_in_flight)
         if sized is None:
             raise ValueError(
                 "There are no rows to evaluate. If the batches come from an iterator that was "
@@ -90,6 +85,9 @@ class Runner:
             )
         collect(0)
         return sized.step.summary.finish(jax.tree.map(lambda x: jnp.asarray(x, float), totals))
+
+    def prepare(self, state: TrainState, rows: Rows) -> None:
+        self._sized(state, rows, None)
 
     def place_early(self, rows: GlobalRows) -> Any:
         """Returns the batch on the devices if it has the size of the latest step's."""
@@ -101,7 +99,7 @@ class Runner:
     def traffic(self, state: TrainState, rows: Rows) -> _traffic.Traffic:
         sized = self._sized(state, rows, None, keep=False)
         platform = self._mesh.devices.flat[0].platform
-        strategy = type(self._setup.strategy).__name__
+        strategy = repr(self._setup.strategy)
         return _traffic.measure(
             sized.call.trace(), sized.step.ledger, strategy, self._mesh.size, platform
         )

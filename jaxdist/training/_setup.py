@@ -1,6 +1,7 @@
 """The settings of a trainer, as the functions that build its programs take them."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,16 @@ from jaxdist.replicas import Replicas
 from jaxdist.sync import Strategy
 
 LossFn = Callable[[Any, Any, jax.Array], Any]
+
+
+def require_loss_fn(loss_fn: LossFn) -> None:
+    try:
+        inspect.signature(loss_fn, follow_wrapped=False).bind("model", "batch", "key")
+    except TypeError as error:
+        raise TypeError(
+            f"loss_fn is called as loss_fn(model, batch, key), which fails: {error}. Give it those "
+            "three parameters, even if it ignores the key."
+        ) from None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,12 +38,11 @@ class Setup:
     donate: bool
 
     def __post_init__(self) -> None:
-        if not callable(self.loss_fn):
-            raise TypeError(f"loss_fn must be a function of (model, batch, key): {self.loss_fn!r}.")
+        require_loss_fn(self.loss_fn)
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise TypeError(
-                f"optimizer is a {type(self.optimizer).__name__}. Pass an optax transformation, "
-                "such as optax.adam(1e-3)."
+                f"optimizer has type {type(self.optimizer).__name__}. Pass an optax "
+                "transformation, such as optax.adam(1e-3) or the `tx` of an nnx.Optimizer."
             )
         if not isinstance(self.strategy, Strategy):
             raise TypeError(

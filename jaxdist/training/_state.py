@@ -47,10 +47,11 @@ class TrainState:
     def __repr__(self) -> str:
         layout = self._layout
         weights = sum(layout.entries[MODEL + name].size for name in layout.trained)
+        is_donated = getattr(self._buffers[0], "is_deleted", bool)()
         return (
             f"TrainState(step={'?' if self._step is None else self._step}, "
             f"trained={weights:,} numbers in {len(layout.trained)} weights, "
-            f"replicas={layout.mesh.size})"
+            f"replicas={layout.mesh.size}{', donated' * is_donated})"
         )
 
 

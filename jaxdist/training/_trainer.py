@@ -12,11 +12,11 @@ from jaxdist import _names
 from jaxdist.program import Program
 from jaxdist.replicas import Replicas
 from jaxdist.sync import GradAllReduce, Strategy, _settings
-from jaxdist.training import _agreement
+from jaxdist.training import _agreement, _calls
 from jaxdist.training._batches import GlobalRows, LocalBatch, Rows
 from jaxdist.training._layout import MODEL, OPTIMIZER, under
 from jaxdist.training._runner import Runner
-from jaxdist.training._setup import LossFn, Setup
+from jaxdist.training._setup import LossFn, Setup, require_loss_fn
 from jaxdist.training._state import TrainState, live_buffers, read
 from jaxdist.training._traffic import Traffic
 
@@ -82,10 +82,12 @@ class DataParallel:
 
     @property
     def strategy(self) -> Strategy:
+        """How the replicas agree."""
         return self._setup.strategy
 
     @property
     def replicas(self) -> Replicas:
+        """The devices, and their mesh."""
         return self._setup.replicas
 
     def __repr__(self) -> str:
@@ -118,6 +120,14 @@ class DataParallel:
         """
         return self._runner.step(state, self._required_rows(batch))
 
+    def prepare(self, state: TrainState, batch: Any) -> None:
+        """Has shorter batches padded to the size of this one, as if a step had been taken on it.
+
+        Padding decides rounding, random draws and what BatchNorm sees. So a resumed run whose
+        first batch may be a short one calls this with a full batch. Every process calls it.
+        """
+        self._runner.prepare(state, self._required_rows(batch))
+
     def evaluate(
         self, state: TrainState, batches: Iterable[Any], loss_fn: LossFn | None = None
     ) -> Metrics:
@@ -132,8 +142,9 @@ class DataParallel:
         """
         if isinstance(batches, Mapping | np.ndarray | jax.Array | LocalBatch):
             raise TypeError("batches is one batch. Pass an iterable of them, such as [batch].")
+        require_loss_fn(loss_fn := loss_fn or self._setup.loss_fn)
         state = self.synchronize(state)
-        return self._runner.evaluate(state, self._all_rows(batches), loss_fn or self._setup.loss_fn)
+        return self._runner.evaluate(state, self._all_rows(batches), loss_fn)
 
     def synchronize(self, state: TrainState) -> TrainState:
         """Gives every replica the mean model. Only under a local strategy do they differ."""
@@ -192,7 +203,7 @@ class DataParallel:
     def jaxpr(self, state: TrainState, batch: Any) -> Any:
         """Returns the jaxpr of the step that `program` shows."""
         step, variables, spec = self._runner.named_step(state, self._required_rows(batch))
-        with jax.set_mesh(self.replicas.mesh):
+        with _calls.tracing_on(self.replicas.mesh, "tracing a training step"):
             return jax.make_jaxpr(step)(variables, spec)
 
     def _rows(self, batch: Any) -> Rows | None:

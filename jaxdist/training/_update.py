@@ -115,21 +115,34 @@ class Update:
         grads = {name: scaled(g, given["scale"]) for name, g in under(f"{_GRAD}/", given).items()}
         params = self._skeleton.param_tree(under(MODEL, given))
         state = _names.refill(self.state, given, OPTIMIZER)
-        try:
-            updates, state = self._optimizer.update(
-                self._skeleton.param_tree(grads), state, params, value=given["value"]
-            )
-        except TypeError as error:
-            if "value_fn" not in str(error):
-                raise
-            raise TypeError(
-                "The optimizer does a line search, which would call the loss on one replica's "
-                "rows only. Give it a learning rate instead, as in optax.lbfgs(0.1, "
-                "linesearch=None)."
-            ) from error
+        updates, state = self._update(
+            self._skeleton.param_tree(grads), state, params, value=given["value"]
+        )
+        for name, update in zip(self._order, jax.tree.leaves(updates), strict=True):
+            if jnp.shape(update) != grads[name].shape:
+                raise ValueError(
+                    f"The optimizer's update of {name!r} has shape {jnp.shape(update)}, not "
+                    f"{grads[name].shape}. It gets the mean gradient, so one that expects a "
+                    "gradient for each row, such as DP-SGD, cannot be used."
+                )
         results = jax.tree.leaves((optax.apply_updates(params, updates), state))
         pairs = zip(self._outputs, results, strict=True)
         return [jnp.asarray(result, self._inputs[name].dtype) for name, result in pairs]
+
+    def _update(self, *args: Any, **extra: Any) -> tuple[Any, optax.OptState]:
+        try:
+            return self._optimizer.update(*args, **extra)
+        except TypeError as error:
+            if "value_fn" in str(error):
+                raise TypeError(
+                    "The optimizer does a line search, which would call the loss on one replica's "
+                    "rows only. Give it a learning rate instead, as in optax.lbfgs(0.1, "
+                    "linesearch=None)."
+                ) from error
+            # Some, such as optax.contrib.sam, declare extra arguments but take none.
+            if extra and "unexpected keyword argument 'value'" in str(error):
+                return self._update(*args)
+            raise
 
     def _apply_flat(
         self,

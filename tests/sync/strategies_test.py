@@ -19,8 +19,8 @@ BATCHES = models.mlp_batches(*[6] * 12)
 OPTIMIZER = optax.sgd(simulation.RATE, momentum=simulation.MOMENTUM)
 
 
-def halving(count):
-    return 0.1 * 0.6**count
+def decaying(count):
+    return 0.1 * 0.6 ** jnp.float32(count)
 
 
 STRATEGIES = {
@@ -30,7 +30,7 @@ STRATEGIES = {
     "sparse": jaxdist.GradAllReduce(sparse_rows={"w1": 6, "w2": 2}),
     "local_1": jaxdist.LocalSGD(),
     "local": jaxdist.LocalSGD(3, warmup_steps=2),
-    "adaptive": jaxdist.AdaptiveLocalSGD(2, warmup_steps=1, max_period=4, learning_rate=halving),
+    "adaptive": jaxdist.AdaptiveLocalSGD(2, warmup_steps=1, max_period=4, learning_rate=decaying),
     "diloco": jaxdist.DiLoCo(5),
     "diloco_as_local": jaxdist.DiLoCo(4, outer=optax.sgd(1.0)),
     "power": jaxdist.PowerSGD(2, warmup_steps=2),
@@ -38,7 +38,7 @@ STRATEGIES = {
 
 
 def optimizer(name):
-    return optax.sgd(halving, momentum=simulation.MOMENTUM) if name == "adaptive" else OPTIMIZER
+    return optax.sgd(decaying, momentum=simulation.MOMENTUM) if name == "adaptive" else OPTIMIZER
 
 
 @functools.cache
@@ -50,7 +50,7 @@ def expected(name):
         "bfloat16": lambda: simulation.all_reduce(*args, jnp.bfloat16),
         "float16": lambda: simulation.all_reduce(*args, np.float16),
         "local": lambda: simulation.local_sgd(*args, syncs=(1, 2, 5, 8, 11)),
-        "adaptive": lambda: simulation.adaptive(*args, 2, 1, 4, halving)[0],
+        "adaptive": lambda: simulation.adaptive(*args, 2, 1, 4, decaying)[0],
         "diloco": lambda: simulation.diloco(*args, 5),
         "diloco_as_local": lambda: simulation.local_sgd(*args, syncs=(4, 8, 12)),
         "power": lambda: simulation.power_sgd(*args, jax.device_get(qs), warmup=2),
@@ -304,6 +304,14 @@ class SettingsTest(parameterized.TestCase):
             return jaxdist.GradAllReduce([1, 2], wire_dtype="bfloat16", sparse_rows={"w": 2})
 
         self.assertLen({build(), build(), jaxdist.GradAllReduce()}, 2)
+        self.assertEqual(repr(STRATEGIES["diloco_as_local"]), "DiLoCo(period=4, outer=...)")
+
+    @parameterized.parameters("bfloat16", "sparse", "adaptive", "diloco", "power")
+    def test_steps_trace_under_strict_promotion(self, name):
+        trainer = make(STRATEGIES[name], lambda p, x, key: x @ p["w1"] @ p["w2"])
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            traffic = trainer.traffic(trainer.init(models.mlp()), BATCHES[0]["x"])
+        self.assertNotEmpty(traffic.buckets)
 
     def test_a_strategy_that_drops_its_riders_is_refused(self):
         class Careless(jaxdist.Strategy):

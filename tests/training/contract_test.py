@@ -63,6 +63,13 @@ class ContractTest(parameterized.TestCase):
             state, losses = models.train(trainer, models.mlp(), batches)
             models.assert_close((trainer.model(state), losses), expected)
 
+    def test_an_optimizer_that_refuses_the_loss(self):
+        sam, batches = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01)), models.mlp_batches(4, 4)
+        expected = models.on_one_device(optax.GradientTransformation(*sam), models.mlp(), batches)
+        trainer = jaxdist.DataParallel(models.mlp_losses, sam, replicas=2)
+        state, losses = models.train(trainer, models.mlp(), batches)
+        models.assert_close((trainer.model(state), losses), expected)
+
     def test_weights_of_every_size_and_shape(self):
         params = {"big": np.ones((300, 200), "f4"), "empty": np.ones((0, 3), "f4")}
         params |= {"scalar": np.float32(2), "other": np.float32(3), "row": np.ones(5, "f4")}

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import absltest, parameterized
+from flax.training.train_state import TrainState
 
 import jaxdist
 from jaxdist.training import _calls
@@ -238,9 +239,31 @@ class StateTest(parameterized.TestCase):
         with self.assertRaisesRegex(error, message):
             make(**settings).init(models.mlp())
 
-    def test_a_line_search_is_refused(self):
-        with self.assertRaisesRegex(TypeError, "line search"):
-            jaxdist.DataParallel(models.mlp_losses, optax.lbfgs()).init(models.mlp())
+    @parameterized.named_parameters(
+        ("line_search", optax.lbfgs(), TypeError, "line search"),
+        ("dp_sgd", optax.contrib.dpsgd(0.1, 1.0, 0.0, 0), ValueError, r"update of 'w' has shape"),
+    )
+    def test_optimizers_that_need_more_than_the_mean_are_refused(self, optimizer, error, message):
+        with self.assertRaisesRegex(error, message):
+            jaxdist.DataParallel(models.mlp_losses, optimizer).init({"w": np.ones((3, 2))})
+
+    def test_mistakes_in_porting_a_flax_loop(self):
+        with self.assertRaisesRegex(TypeError, r"loss_fn\(model, batch, key\)"):
+            make(lambda model, batch: 0)
+        state = TrainState.create(apply_fn=None, params=models.mlp(), tx=optax.adam(0.1))
+        with self.assertRaisesRegex(TypeError, r"Pass {'params': state.params}"):
+            make().init(state)
+
+    @parameterized.named_parameters(
+        ("rbg", lambda: jax.default_prng_impl("rbg")), ("disable_jit", jax.disable_jit)
+    )
+    def test_settings_of_jax_change_nothing(self, setting):
+        with setting():
+            trainer = make(lambda p, x, key: p * x)
+            state = trainer.init(1.0)
+            with jax.transfer_guard("disallow"):
+                state, _ = trainer.step(state, np.arange(5.0))
+        models.assert_close(trainer.model(state), 0.8)
 
 
 if __name__ == "__main__":
