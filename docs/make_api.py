@@ -27,6 +27,7 @@ SECTIONS = {
 _RETURNED = {
     *("TrainState", "Exchange", "MirroredVariable", "LoadedModel", "StaticFunction", "Program"),
     *("Collective", "Op", "Variable", "Cost", "NonFinite", "Report", "RunResult", "Summary"),
+    "Traffic",
 }
 
 _INTRODUCTION = """\
