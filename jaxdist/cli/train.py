@@ -1,4 +1,4 @@
-"""Train a model on all devices, and export it.
+"""Trains a model on all devices, and exports it.
 
 usage: jaxdist train --workdir=DIR [--recipe=classifier|language_model] [--data=FILE] [flags]
 

@@ -31,6 +31,9 @@ class Distributed:
 class PerReplica(Distributed):
     """Values that may differ between replicas, such as the parts of a batch.
 
+    Attributes:
+        values: A tuple with one value for each of this process's replicas.
+
     Examples:
         >>> PerReplica(["a", "b"]).values
         ('a', 'b')
@@ -38,7 +41,11 @@ class PerReplica(Distributed):
 
 
 class Mirrored(Distributed):
-    """Copies of one value, one for each replica. Nothing checks that they agree."""
+    """Copies of one value, one for each replica. Nothing checks that they agree.
+
+    Attributes:
+        values: A tuple with one copy for each of this process's replicas.
+    """
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

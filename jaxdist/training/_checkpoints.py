@@ -51,6 +51,9 @@ class Checkpoints:
         self._pending: concurrent.futures.Future[None] | None = None
         self._damaged: set[files.Entry] = set()
 
+    def __repr__(self) -> str:
+        return f"Checkpoints({str(self.directory)!r}, keep={self.keep})"
+
     def __enter__(self) -> Self:
         self._depth += 1
         return self
@@ -143,6 +146,7 @@ class Checkpoints:
             taken = [entry.generation for entry in others if entry.step == step]
             new = files.Entry(step, max(taken, default=-1) + 1)
             files.write(self.directory / new.name, arrays, per_replica)
+            self._damaged.discard(new)
             self._prune(new, others)
         except Exception as error:  # Orbax reports a full disk as a ValueError.
             raise OSError(f"Could not save step {step} in {self.directory}: {error}") from error
@@ -165,7 +169,6 @@ class Checkpoints:
             path = self.directory / entry.name
             if path.exists() and files.is_checkpoint(path):
                 path.rmtree()
-                self._damaged.discard(entry)
 
     def _read(self, step: int | None, into: dict[str, np.ndarray]) -> str:
         """Fills `into` from the newest intact checkpoint, and returns its path."""
