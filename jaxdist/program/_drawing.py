@@ -211,10 +211,13 @@ def to_dot(graph: Graph, signature: Signature, depth: int | None, marks: Mapping
         lines.append(_node(f"o{n}", "output", label))
         lines += [f"  {source} -> o{n};"] if source else []
 
-    saved = False
+    # Long edges cost Graphviz the most, and those from a layer to its backward pass are longest.
+    saved, large = False, len(boxes) > 2 * _READABLE_BOXES
     for (source, target), names in flows.items():
         if styles[target] == "backward" and styles.get(source) in ("forward", "other", None):
             saved, attributes = True, 'style=dashed, color="#999999", weight=0'
+            if large:
+                continue
         else:
             types = list(dict.fromkeys(by_name[name].type for name in names))
             attributes = f"label={_quoted([' ' + text for text in _some(types, 1)])}, weight=4"
@@ -227,8 +230,8 @@ def to_dot(graph: Graph, signature: Signature, depth: int | None, marks: Mapping
         else []
     )
     legend += ["Octagons: data sent between devices."] if graph.collectives else []
-    legend += ["Dashed: values kept for the backward pass."] if saved else []
-    hurry = ", nslimit=4" if len(boxes) > 2 * _READABLE_BOXES else ""  # It bends the edges.
+    legend += [f"{'Not drawn' if large else 'Dashed'}: values kept for the backward pass."] * saved
+    hurry = ", nslimit=4" if large else ""  # It bends the edges.
     font = 'fontname="Helvetica"'
     head = [
         "digraph program {",
