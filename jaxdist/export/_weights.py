@@ -38,7 +38,8 @@ def write(path: pathlib.Path, weights: Sequence[Variable], arrays: Mapping[str, 
         if dtype_name(variable.dtype) not in _NATIVE:
             dtypes[name] = dtype_name(variable.dtype)
         tensors[name] = array if array.dtype.name in _NATIVE else array[..., None].view(np.uint8)
-    metadata = {"jaxdist.dtypes": json.dumps(dtypes), "jaxdist.aliases": json.dumps(aliases)}
+    # One key, because safetensors writes several in a random order.
+    metadata = {"jaxdist": json.dumps({"dtypes": dtypes, "aliases": aliases})}
     try:
         safetensors.numpy.save_file(tensors, path, metadata)
     except safetensors.SafetensorError as error:
@@ -48,9 +49,8 @@ def write(path: pathlib.Path, weights: Sequence[Variable], arrays: Mapping[str, 
 def _arrays(path: pathlib.Path) -> Iterator[tuple[str, Any]]:
     # Reading by `pread` keeps the file's pages out of this process's memory.
     with safetensors.safe_open(path, "numpy", backend="pread") as file:
-        metadata = file.metadata() or {}
-        dtypes = json.loads(metadata.get("jaxdist.dtypes", "{}"))
-        aliases = json.loads(metadata.get("jaxdist.aliases", "{}"))
+        notes = json.loads((file.metadata() or {}).get("jaxdist", "{}"))
+        dtypes, aliases = notes.get("dtypes", {}), notes.get("aliases", {})
         for name in file.keys():  # noqa: SIM118 (it is not a dict)
             array = file.get_tensor(name)
             dtype = as_dtype(dtypes[name]) if name in dtypes else array.dtype

@@ -111,7 +111,7 @@ def read(directory: pathlib.Path) -> Manifest:
     if isinstance(version, int) and version > _VERSION:
         raise ValueError(
             f"{directory / MANIFEST} has format {version}, and jaxdist {jaxdist.__version__} "
-            f"reads up to {_VERSION}. Upgrade it: pip install --upgrade jaxdist"
+            f"reads up to {_VERSION}. Upgrade jaxdist to open it."
         )
     if content.pop("checksum", None) != _checksum(content):
         raise ValueError(

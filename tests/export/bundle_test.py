@@ -59,6 +59,12 @@ class BundleTest(parameterized.TestCase):
         for path in self.path.iterdir():
             self.assertNotIn(b".py", path.read_bytes())
 
+    def test_the_same_model_gives_the_same_bytes(self):
+        first = [(self.path / name).read_bytes() for name in FILES]
+        for _ in range(8):
+            save_scale(self.path, 2)
+            self.assertEqual([(self.path / name).read_bytes() for name in FILES], first)
+
     def test_a_pruned_model_runs_without_its_source_or_flax(self):
         model = Classifier()
         spec = [models.ROWS, InputSpec([None], name="label"), True]
