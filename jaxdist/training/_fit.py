@@ -45,18 +45,23 @@ def _until_all_run_out(trainer: DataParallel, batches: Iterable[Any]) -> Iterato
         yield batch
 
 
-def _batches_from(start: int, trainer: DataParallel, batches: Any, first: int) -> Iterator[Any]:
-    """Yields the batches from step `start` on. An iterable's first one is for step `first`."""
+def _batches_for(
+    state: TrainState, trainer: DataParallel, batches: Any, first: int
+) -> Iterator[Any]:
+    """Yields the batches that `state` has not seen, of a run that began at step `first`."""
+    earlier = range(first, state.step)
     if _is_function(batches):
-        batches, first = map(batches, itertools.count(start)), start
+        earlier = earlier[:1]
+        batches = map(batches, itertools.chain(earlier, itertools.count(state.step)))
     stream = _until_all_run_out(trainer, batches)
     with cluster.busy("skipping the batches of earlier steps"):
-        skipped = sum(1 for _ in itertools.islice(stream, start - first))
-    if first + skipped < start:
-        raise ValueError(
-            f"The checkpoint is of step {start}, but the batches end at step {first + skipped}. "
-            "To resume, pass the batches of the whole run."
-        )
+        for step in earlier:
+            if (batch := next(stream, None)) is None:
+                raise ValueError(
+                    f"The checkpoint is of step {state.step}, but the batches end at step {step}. "
+                    "To resume, pass the batches of the whole run."
+                )
+            trainer.prepare(state, batch)  # So a short batch is padded as in an unbroken run.
     yield from stream
 
 
@@ -112,7 +117,8 @@ def fit(
         trainer: The trainer.
         state: Where to start, unless `checkpoints` has a later step. It is donated, as in `step`.
         batches: An iterable, or a function from the number of steps taken to the next batch. On
-            resuming, an iterable's batches for the steps already taken are read and dropped.
+            resuming, an iterable's batches for the steps already taken are read and dropped, and so
+            is a function's first.
         steps: The value of `state.step` to stop at. A function of the step needs it.
         eval_batches: Batches for `trainer.evaluate`, or a function that returns them.
         eval_every: Steps between evaluations.
@@ -163,7 +169,7 @@ def fit(
                 if speaks and progress:
                     _logs.say(f"Resuming from step {saved} in {checkpoints.directory}.")
         remaining = None if steps is None else max(steps - state.step, 0)
-        stream = itertools.islice(_batches_from(state.step, trainer, batches, first), remaining)
+        stream = itertools.islice(_batches_for(state, trainer, batches, first), remaining)
         sinks = [on_log] if on_log else []
         if speaks and logdir is not None:
             with cluster.busy("opening the logs"):

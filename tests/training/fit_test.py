@@ -180,6 +180,21 @@ class FitTest(parameterized.TestCase):
         unbroken, _ = trainer.step(unbroken, batch_at(11))
         np.testing.assert_array_equal(trainer.model(continued), trainer.model(unbroken))
 
+    @parameterized.parameters(True, False)
+    def test_resuming_on_a_short_batch_pads_it_as_before(self, as_function):
+        epoch = [np.arange(8.0) ** 2, np.arange(3.0)]
+        batches = (lambda step: epoch[step % 2]) if as_function else epoch * 2
+
+        def run(**options):
+            # The mean mixes rows, so the result shows how they were padded and dealt.
+            trainer = jaxdist.DataParallel(
+                lambda w, x, key: (w.sum() - x.mean() * x) ** 2, optax.sgd(RATE), replicas=2
+            )
+            return trainer.model(self.fit(batches, trainer, **options))
+
+        run(steps=1, checkpoints=self.checkpoints)
+        np.testing.assert_array_equal(run(steps=4, checkpoints=self.checkpoints), run(steps=4))
+
     def test_batches_that_end_before_the_checkpoint(self):
         self.fit(steps=6, checkpoints=self.checkpoints)
         with self.assertRaisesRegex(ValueError, "step 6, but the batches end at step 2"):
