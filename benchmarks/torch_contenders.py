@@ -7,6 +7,7 @@ import sys
 CORES = sorted(os.sched_getaffinity(0))
 EACH = len(CORES) // int(os.environ["WORLD_SIZE"])
 os.sched_setaffinity(0, CORES[int(os.environ["RANK"]) * EACH :][:EACH])
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # As `jaxdist.initialize` does.
 
 import torch  # noqa: E402
 from torch import distributed  # noqa: E402

@@ -61,8 +61,7 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
         (
             absl_flags.DEFINE_bool,
             "tune",
-            "On CPU, pin each process to its cores and set the allocator for speed. --notune "
-            "leaves both alone.",
+            "On CPU, pin each process to its cores and tune it for speed. --notune does neither.",
         ),
     ):
         define(name, getattr(default, name), text, flag_values=flags)

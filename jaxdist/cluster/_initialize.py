@@ -35,8 +35,8 @@ def initialize(
             which queries their metadata services.
         timeout: The seconds to wait for a peer, in joining and ever after. The default is
             `JAXDIST_TIMEOUT`, or 600.
-        tune: Whether to set glibc's allocator for speed when training on CPU. `MALLOC_*`
-            variables and `JAXDIST_TUNE=0` also leave it alone.
+        tune: Whether to set the allocator and, with peers, the scheduling policy for speed when
+            training on CPU. `JAXDIST_TUNE=0` also leaves them alone.
 
     Raises:
         TimeoutError: A rank did not join.
@@ -60,7 +60,7 @@ def initialize(
     _set_cpu_devices(cpu_devices)
     _set_gpus(local_device_ids)
     accelerated = _gpus.uses_accelerators(jax.config.values["jax_platforms"])
-    if tune and _tuning.enabled() and not accelerated:
+    if tune := tune and _tuning.enabled() and not accelerated:
         _tuning.keep_freed_memory()
 
     if jax.distributed.is_initialized():
@@ -75,6 +75,8 @@ def initialize(
         return
     if compat.backend_started():
         raise RuntimeError(f"JAX has already started, so this process cannot join. {_TOO_LATE}")
+    if tune:
+        _tuning.stop_preempting()
     if cluster:
         chosen = local_device_ids is not None or "JAX_LOCAL_DEVICE_IDS" in os.environ
         _join.join(cluster, seconds, share_gpus=accelerated and not chosen)

@@ -30,6 +30,20 @@ def keep_freed_memory() -> None:
     mallopt(_M_ARENA_MAX, 1)  # Other arenas map their large blocks whatever the settings above.
 
 
+def stop_preempting() -> None:
+    """Keeps this process's threads, and those that they start, from preempting others on waking.
+
+    Gloo's network thread wakes for each message, and then spins on a lock that the thread it
+    has just preempted holds.
+    """
+    if not hasattr(os, "SCHED_BATCH"):
+        return
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(OSError):  # The thread has ended, or a sandbox forbids it.
+            if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+
+
 def share_of_cores(position: int, processes: int) -> Sequence[int]:
     """Returns one of `processes` equal, disjoint sets of cores, or none if they are too few."""
     if not hasattr(os, "sched_getaffinity"):

@@ -31,6 +31,28 @@ report(on_heap=libc.malloc(1 << 26) < libc.sbrk(0))  # Otherwise glibc maps so l
 """
 
 
+POLICY = """
+import os, jaxdist
+from tests.cluster.jobs import report
+
+if os.environ["JAXDIST_RANK"] == "1":
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+jaxdist.initialize()
+report(policy=os.sched_getscheduler(0))
+"""
+
+
+class PolicyTest(parameterized.TestCase):
+    @parameterized.parameters(("true", "SCHED_BATCH"), ("false", "SCHED_OTHER"))
+    def test_changes_only_the_default_policy(self, tune, expected):
+        if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+            self.skipTest("Needs Linux and its default scheduling policy.")
+        script = self.create_tempfile("policy.py", POLICY).full_path
+        ending = jobs.launch(script, tune=tune).succeeded()
+        found = [ending.reports(rank)["policy"] for rank in (0, 1)]
+        self.assertEqual(found, [getattr(os, expected), os.SCHED_IDLE])
+
+
 class AloneTest(parameterized.TestCase):
     @parameterized.parameters(
         (True, {}, True),
