@@ -6,18 +6,15 @@ Everything here also works, and costs next to nothing, in a job of one process.
 from jaxdist.cluster._gather import barrier, gather, require_same
 from jaxdist.cluster._initialize import initialize
 from jaxdist.cluster._job import busy, launch_collective
-from jaxdist.cluster._launcher import LaunchConfig, launch
 from jaxdist.cluster._sigterm import stop_on_sigterm
 from jaxdist.cluster._spec import ClusterSpec
 
 __all__ = [
     "ClusterSpec",
-    "LaunchConfig",
     "barrier",
     "busy",
     "gather",
     "initialize",
-    "launch",
     "launch_collective",
     "require_same",
     "stop_on_sigterm",

@@ -1,8 +1,6 @@
 import json
 import logging
 import pathlib
-import subprocess
-import sys
 import threading
 from unittest import mock
 
@@ -16,6 +14,7 @@ from flax import nnx
 
 import jaxdist
 from jaxdist.training import _checkpoint_files, _state
+from tests.cluster import jobs
 
 FORMAT_1 = pathlib.Path(__file__).parent / "data" / "checkpoint_format_1"
 
@@ -298,16 +297,7 @@ class CheckpointsTest(parameterized.TestCase):
         for name, trainer in trainers.items():
             state = train(trainer, trainer.init(new_model()), 3)
             jaxdist.Checkpoints(self.folder / "0" / name).save(state)
-        command = [
-            "launch",
-            "--nproc=2",
-            str(FORMAT_1.parent / "resume_worker.py"),
-            str(self.folder),
-        ]
-        result = subprocess.run(
-            [sys.executable, "-m", "jaxdist", *command], capture_output=True, text=True, timeout=240
-        )
-        self.assertEqual(result.returncode, 0, result.stderr)
+        jobs.launch(pathlib.Path(__file__).with_name("resume_worker.py"), self.folder).succeeded()
         self.assertEqual(self.listing(), ["0"])
         for name, trainer in trainers.items():
             restored = jaxdist.Checkpoints(self.folder / "0" / name).restore(
