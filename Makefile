@@ -9,7 +9,8 @@ demo: $(VENV)/.installed
 	$(BIN)/jaxdist inspect run/model
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/python -m compileall -q jaxdist tests
+	$(BIN)/pytest -n 2 --dist loadscope
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

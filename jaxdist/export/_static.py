@@ -95,6 +95,10 @@ class StaticFunction:
             raise AttributeError(name)
         return getattr(self._model, name)
 
+    def __repr__(self) -> str:
+        name = getattr(self._model, "__name__", type(self._model).__name__)
+        return f"<StaticFunction {name}, input_spec={self.input_spec}>"
+
     @property
     def jaxpr(self) -> Any:
         """The model as it is now, traced for the spec or else for the latest call."""

@@ -17,6 +17,7 @@ from absl.testing import parameterized
 import jaxdist
 from jaxdist import recipes
 from jaxdist.cli import _strategy_flags, _workdir, main, train
+from tests.cluster import jobs
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
 JAXDIST = [sys.executable, "-m", "jaxdist"]
@@ -136,11 +137,13 @@ class TrainTest(parameterized.TestCase):
         self.assert_fails(flags, message)
         self.assertFalse(self.workdir.exists())
 
-    def test_language_model(self):
+    def test_language_model_on_two_processes(self):
         (self.folder / "text").write_text("the quick brown fox jumps over the lazy dog. " * 40)
         flags = ["--recipe=language_model", f"--data={self.folder}/text", "--batch_size=2"]
-        status, out, err = run(self.workdir, *flags, "--steps=60")
-        self.assertEqual(status, 0, err)
+        flags += ["--steps=60", f"--workdir={self.workdir}"]
+        out = jobs.launch("-m", "jaxdist", "train", *flags).succeeded().stdout
+        self.assertNotIn("[rank 1]", out)
+        self.assertEqual(summary(self.workdir)["processes"], 2)
         self.assertLess(summary(self.workdir)["test"]["loss"], 0.5)
         self.assertRegex(out, r"(?s)nats a byte.*Sample:.*quick brown fox")
         logits = jaxdist.load(self.workdir / "model")(np.array([list(b"the lazy do")]))

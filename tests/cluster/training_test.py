@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import json
-import pathlib
 import tempfile
 
 import jax
@@ -98,20 +96,6 @@ class StrategiesTest(parameterized.TestCase):
         trainer = strategies.make_trainer(case)
         expected = strategies.finish(trainer, trainer.init(problem.weights()))
         np.testing.assert_allclose(found["unbroken"], expected, atol=1e-5)
-
-
-class RecipesTest(parameterized.TestCase):
-    @parameterized.parameters(("classifier", 30, 2.3), ("language_model", 3, 6.0))
-    def test_runs_under_the_launcher(self, recipe, steps, chance_loss):
-        workdir = pathlib.Path(self.create_tempdir().full_path, "run")
-        flags = [f"--recipe={recipe}", f"--steps={steps}", f"--workdir={workdir}"]
-        if recipe == "language_model":
-            flags.append(f"--data={self.create_tempfile(content='to be or not ' * 500).full_path}")
-        ending = jobs.launch("-m", "jaxdist", "train", *flags).succeeded()
-        summary = json.loads((workdir / "summary.json").read_text())
-        self.assertEqual((summary["processes"], summary["steps"]), (2, steps))
-        self.assertLess(summary["test"]["loss"], chance_loss)
-        self.assertNotIn("[rank 1]", ending.stdout)
 
 
 if __name__ == "__main__":
