@@ -255,8 +255,6 @@ def to_static(
         ...     return x.sum(1) if how == "sum" else x.max(1)
         >>> pool(np.ones((3, 2))).tolist()
         [2.0, 2.0, 2.0]
-        >>> pool
-        <StaticFunction pool, input_spec=[InputSpec([None, 2], 'float32'), 'sum']>
         >>> pool.program
         <Program (x: float32[batch,2]) -> (output: float32[batch]), 0 weights>
     """
