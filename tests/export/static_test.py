@@ -38,7 +38,7 @@ class ToStaticTest(parameterized.TestCase):
 
     def test_repr_shows_the_model_and_its_spec(self):
         static = jaxdist.to_static(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), [InputSpec([None, 2]), "a"])
-        self.assertRegex(repr(static), r"^<StaticFunction Linear, .*\(None, 2\).*'a'")
+        self.assertRegex(repr(static), r"^<StaticFunction Linear, .*\(-1, 2\).*'a'")
 
     def test_decorates_a_method(self):
         for value in (2, 3):

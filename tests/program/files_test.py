@@ -62,6 +62,13 @@ class FilesTest(parameterized.TestCase):
         self.assertEqual(again.collectives, program.collectives)
         self.assertNotIn(".py", text.read_text())
 
+    @parameterized.parameters("format_1.mlir", "format_1.mlirbc")
+    def test_a_file_of_format_1_keeps_its_names_and_runs(self, name):
+        program = load_program(pathlib.Path(__file__).parent / "data" / name)
+        self.assertEqual([v.name for v in (*program.weights, *program.inputs)], ["w", "x"])
+        w, x = models.rows(2, 3), models.rows(5, 2)
+        np.testing.assert_allclose(program.apply({"w": w}, x)["y"], x @ w, atol=1e-6)
+
     def test_reads_text_from_another_tool(self):
         program = self.loaded("\ufeff" + HANDWRITTEN.replace("\n", "\r\n"))
         self.assertEqual([(v.name, v.shape) for v in program.inputs], [("input0", (-1, 2))])
