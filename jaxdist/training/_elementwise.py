@@ -56,11 +56,10 @@ class Analysis:
     def __init__(self, closed: core.ClosedJaxpr, roles: Sequence[Role | None]) -> None:
         self._formulas: dict[Hashable, Formula] = {}
         self._scalars: dict[Formula, core.Var] = {}  # Those that the jaxpr computes anyway.
+        avals: Sequence[Any] = closed.in_avals
         inputs = [
-            _Value(self._intern(role.slot, role.slot), role.weight, var.aval.shape)
-            if role
-            else None
-            for role, var in zip(roles, closed.jaxpr.invars, strict=True)
+            _Value(self._intern(role.slot, role.slot), role.weight, aval.shape) if role else None
+            for role, aval in zip(roles, avals, strict=True)
         ]
         self._outputs = self._walk(closed.jaxpr, inputs, outermost=True)
 

@@ -88,6 +88,7 @@ class TrainStep:
         )
         values.update({MODEL + name: array for name, array in result.changed.items()})
 
+        scale: Any
         if setup.strategy.local:
             scale = share * safe_divide(result.count, own["weight"])
             grads = {name: scaled(grad, scale) for name, grad in result.grads.items()}
