@@ -10,7 +10,6 @@ import sys
 import time
 
 import jax
-import optax
 from absl import app, flags
 
 import jaxdist
@@ -24,15 +23,11 @@ STRATEGIES = {
     "AdaptiveLocalSGD(16)": jaxdist.AdaptiveLocalSGD(16),
     "DiLoCo(25, wire_dtype='bfloat16')": jaxdist.DiLoCo(25, wire_dtype="bfloat16"),
     "PowerSGD(16)": jaxdist.PowerSGD(16),
-    "DiLoCo(10), tuned": jaxdist.DiLoCo(
-        10, outer=optax.sgd(0.8, momentum=0.5, nesterov=True), wire_dtype="bfloat16"
-    ),
 }
 EVAL_EVERY = 50
 
 MEGABITS = flags.DEFINE_integer("megabits", 100, "The speed of the link, each way.")
 STEPS = flags.DEFINE_integer("steps", 500, "GradAllReduce's steps. The others get twice as many.")
-ONLY = flags.DEFINE_string("only", "", "Runs the first strategy and those whose label has this.")
 PLOT = flags.DEFINE_string("plot", None, "Where to save a chart.")
 
 
@@ -78,8 +73,6 @@ def main(_):
     say("| strategy | steps | loss | ms a step | seconds | sooner |\n|---|---|---|---|---|---|")
     curves, target, baseline = {}, 0.0, None
     for label, strategy in STRATEGIES.items():
-        if curves and ONLY.value not in label:
-            continue
         curves[label] = train(strategy, STEPS.value * (2 if curves else 1), target)
         steps, seconds, loss = curves[label][-1]
         target, baseline = target or loss, baseline or seconds
