@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks wheel
+.PHONY: demo test quick lint notebooks wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxdist train --workdir=run
@@ -11,6 +11,9 @@ demo: $(VENV)/.installed
 test: lint
 	$(BIN)/python -m compileall -q jaxdist tests
 	$(BIN)/pytest -n 2 --dist loadscope
+
+quick: lint
+	$(BIN)/pytest -n 2 --dist loadscope -m "not slow"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
