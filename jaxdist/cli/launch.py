@@ -20,11 +20,11 @@ from collections.abc import Sequence
 
 from absl import flags as absl_flags
 
-from jaxdist.cluster import _launcher
+from jaxdist.cluster.launch import LaunchConfig, launch
 
 
 def define_flags(flags: absl_flags.FlagValues) -> None:
-    default = _launcher.LaunchConfig
+    default = LaunchConfig
     for define, name, text in (
         (absl_flags.DEFINE_integer, "nproc", "The number of processes on each node."),
         (absl_flags.DEFINE_integer, "nnodes", "The number of nodes. Run the launcher on each."),
@@ -75,10 +75,10 @@ def parse(flags: absl_flags.FlagValues, argv: Sequence[str]) -> list[str]:
 
 
 def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
-    names = [field.name for field in dataclasses.fields(_launcher.LaunchConfig)]
-    config = _launcher.LaunchConfig(**{name: getattr(flags, name) for name in names})
+    names = [field.name for field in dataclasses.fields(LaunchConfig)]
+    config = LaunchConfig(**{name: getattr(flags, name) for name in names})
     _require_program(args)
-    return _launcher.launch([sys.executable, *args], config)
+    return launch([sys.executable, *args], config)
 
 
 def _require_program(args: Sequence[str]) -> None:

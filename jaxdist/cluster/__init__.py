@@ -5,17 +5,19 @@ Everything here also works, and costs next to nothing, in a job of one process.
 
 from jaxdist.cluster._gather import barrier, gather, require_same
 from jaxdist.cluster._initialize import initialize
-from jaxdist.cluster._job import busy, launch_collective
 from jaxdist.cluster._sigterm import stop_on_sigterm
 from jaxdist.cluster._spec import ClusterSpec
+from jaxdist.cluster.health import busy, checked_timeout, launch_collective, name_ranks
 
 __all__ = [
     "ClusterSpec",
     "barrier",
     "busy",
+    "checked_timeout",
     "gather",
     "initialize",
     "launch_collective",
+    "name_ranks",
     "require_same",
     "stop_on_sigterm",
 ]

@@ -11,10 +11,8 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdist.cluster import _job
-from jaxdist.cluster._faults import Fault, name_ranks
-from jaxdist.cluster._waiting import Wait
-from jaxdist.cluster._watchdog import Watchdog
+from jaxdist.cluster import health
+from jaxdist.cluster.health import Fault, Wait, Watchdog, name_ranks
 
 _MAX_DIFFERENCES = 5
 
@@ -72,7 +70,7 @@ class Round:
 
 
 def _meet(name: str, what: str, value: Any, timeout: float | None = None) -> list[Any]:
-    watchdog = _job.current()
+    watchdog = health.current()
     if watchdog is None:
         return [value]
     text = json.dumps(value)
@@ -96,7 +94,7 @@ def barrier(name: str, timeout: float | None = None) -> None:
     Examples:
         >>> barrier("data is ready", timeout=60)
     """
-    seconds = None if timeout is None else _job.checked_timeout(timeout)
+    seconds = None if timeout is None else health.checked_timeout(timeout)
     _meet(f"barrier {name}", f"barrier {name!r}", None, seconds)
 
 
@@ -130,7 +128,7 @@ def require_same(name: str, facts: Mapping[str, str]) -> None:
     Examples:
         >>> require_same("the data", {"rows": "60000", "seed": "0"})
     """
-    watchdog = _job.current()
+    watchdog = health.current()
     if watchdog is None:
         return
     what = f"the comparison of {name}"

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster import _gpus, _job, _join, _tuning
+from jaxdist.cluster import _join, health
 from jaxdist.cluster._spec import ClusterSpec
+from jaxdist.cluster.host import gpus, tuning
 
 _TOO_LATE = "Call `jaxdist.initialize` before any other use of JAX; in a notebook, restart first."
 
@@ -56,17 +57,17 @@ def initialize(
             f"cluster must be a jaxdist.ClusterSpec, not {cluster!r}. The number of devices is "
             "passed as `cpu_devices=`."
         )
-    seconds = _job.checked_timeout(timeout)
+    seconds = health.checked_timeout(timeout)
     _set_cpu_devices(cpu_devices)
     _set_gpus(local_device_ids)
-    accelerated = _gpus.uses_accelerators(jax.config.values["jax_platforms"])
-    if tune := tune and _tuning.enabled() and not accelerated:
-        _tuning.keep_freed_memory()
+    accelerated = gpus.uses_accelerators(jax.config.values["jax_platforms"])
+    if tune := tune and tuning.enabled() and not accelerated:
+        tuning.keep_freed_memory()
 
     if jax.distributed.is_initialized():
         if cluster:
             _join.require_joined(cluster)
-        if (watchdog := _job.current(seconds)) and timeout is not None:
+        if (watchdog := health.current(seconds)) and timeout is not None:
             watchdog.timeout = seconds
         return
     cluster = cluster or _join.launched_as()
@@ -76,13 +77,13 @@ def initialize(
     if compat.backend_started():
         raise RuntimeError(f"JAX has already started, so this process cannot join. {_TOO_LATE}")
     if tune:
-        _tuning.stop_preempting()
+        tuning.stop_preempting()
     if cluster:
         chosen = local_device_ids is not None or "JAX_LOCAL_DEVICE_IDS" in os.environ
         _join.join(cluster, seconds, share_gpus=accelerated and not chosen)
     else:
         _join.connect(seconds, local_device_ids=local_device_ids)
-    if _job.current(seconds):
+    if health.current(seconds):
         _join.open_connections()
 
 
@@ -112,4 +113,4 @@ def _set_gpus(ids: int | Sequence[int] | None) -> None:
     current = jax.config.values["jax_cuda_visible_devices"]
     if compat.backend_started() and current != ",".join(map(str, ids)):
         raise RuntimeError(f"JAX has already started, with other GPUs than {ids}. {_TOO_LATE}")
-    _gpus.select(ids)
+    gpus.select(ids)

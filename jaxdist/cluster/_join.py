@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster import _gpus, _job, _network
-from jaxdist.cluster._faults import Fault, FaultLog
+from jaxdist.cluster import health
 from jaxdist.cluster._gather import barrier, gather
 from jaxdist.cluster._spec import ClusterSpec
+from jaxdist.cluster.health import Fault, FaultLog
+from jaxdist.cluster.host import gpus, network
 
 # JAX's own deadlines abort the process and explain little, so they come this long after ours.
 _BACKSTOP_SECONDS = 30
@@ -32,9 +33,9 @@ def join(cluster: ClusterSpec, timeout: float, *, share_gpus: bool) -> None:
     coordinator = str(cluster.coordinator)
     interface = cluster.interface or os.environ.get("JAXDIST_INTERFACE")
     if interface:
-        _network.require_interface(interface)
+        network.require_interface(interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    _network.bypass_proxy(coordinator)
+    network.bypass_proxy(coordinator)
     options = {
         "coordinator_address": coordinator,
         "num_processes": cluster.size,
@@ -49,10 +50,10 @@ def join(cluster: ClusterSpec, timeout: float, *, share_gpus: bool) -> None:
         connect(timeout, **options)
     _joined = cluster
     os.environ[_PLACE_TAKEN] = repr(cluster)
-    _job.current(timeout)
+    health.current(timeout)
 
     routes = gather("routes", route)
-    address = None if interface else _network.reachable_address(cluster.rank, routes)
+    address = None if interface else network.reachable_address(cluster.rank, routes)
     compat.bind_gloo(address=address, interface=interface)
     _share_gpus(cluster, wanted=share_gpus)
 
@@ -115,7 +116,7 @@ def open_connections() -> None:
     import numpy as np
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    with _job.busy("starting its devices"):
+    with health.busy("starting its devices"):
         mesh = Mesh(np.array(jax.devices()), ("all",))
         everywhere = PartitionSpec()
         one = jax.make_array_from_callback(
@@ -131,7 +132,7 @@ def open_connections() -> None:
         compiled = jax.jit(total).lower(one).compile()
     barrier("jaxdist.initialize")
     with _without_stdout():
-        _job.launch_collective("the first collective", compiled, one).block_until_ready()
+        health.launch_collective("the first collective", compiled, one).block_until_ready()
 
 
 @contextlib.contextmanager
@@ -150,7 +151,7 @@ def _without_stdout() -> Iterator[None]:
 
 def _coordinate(cluster: ClusterSpec, timeout: float, options: dict[str, Any]) -> None:
     address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or str(cluster.coordinator)
-    listening = _network.listening_address(address)
+    listening = network.listening_address(address)
     try:
         with compat.roll_call(math.ceil(timeout)):
             connect(timeout, coordinator_bind_address=listening, **options)
@@ -164,7 +165,7 @@ def _await_coordinator(coordinator: str, timeout: float) -> tuple[str, str]:
     """Polls, because gRPC backs off for a second or more after a refused connection."""
     deadline = time.monotonic() + timeout
     pause = _POLL_SECONDS
-    while (route := _network.route_to(coordinator)) is None:
+    while (route := network.route_to(coordinator)) is None:
         _leave_if_a_peer_is_gone()
         if time.monotonic() > deadline:
             raise _absence(Fault((0,), f"did not answer at {coordinator} within {timeout:g} s"))
@@ -191,12 +192,12 @@ def _leave_if_a_peer_is_gone() -> None:
 
 def _share_gpus(cluster: ClusterSpec, *, wanted: bool) -> None:
     """Divides GPUs among the ranks that see the very same ones, whichever launcher began them."""
-    gpus = _gpus.visible_gpus() if wanted else []
+    visible = gpus.visible_gpus() if wanted else []
     # Under Slurm every task may call its own GPU "0", so the UUIDs are compared as well.
-    view = [socket.gethostname(), _gpus.installed_gpus(), gpus] if gpus else None
+    view = [socket.gethostname(), gpus.installed_gpus(), visible] if visible else None
     order = cluster.rank if cluster.local_rank is None else cluster.local_rank
     everyone = enumerate(gather("gpus", [view, order]))
     rivals = sorted((place, rank) for rank, (theirs, place) in everyone if theirs == view)
-    if gpus and len(rivals) > 1:
+    if visible and len(rivals) > 1:
         position = rivals.index((order, cluster.rank))
-        _gpus.select(_gpus.share(range(len(gpus)), position, len(rivals)))
+        gpus.select(gpus.share(range(len(visible)), position, len(rivals)))

@@ -6,10 +6,9 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-from jaxdist.cluster import _job
-from jaxdist.cluster._faults import Fault
+from jaxdist.cluster import health
 from jaxdist.cluster._gather import Round
-from jaxdist.cluster._watchdog import Watchdog
+from jaxdist.cluster.health import Fault, Watchdog
 
 
 @contextlib.contextmanager
@@ -37,7 +36,7 @@ def stop_on_sigterm() -> Iterator[Callable[[int], bool]]:
     if threading.current_thread() is not threading.main_thread():
         yield lambda step: False
         return
-    watchdog = _job.current()
+    watchdog = health.current()
     stop = _CommonStop(watchdog) if watchdog else _Stop()
     previous = signal.signal(signal.SIGTERM, stop.on_signal)
     try:

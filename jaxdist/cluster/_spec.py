@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from jaxdist.cluster._network import LOOPBACK, join_address, split_address
+from jaxdist.cluster.host.network import LOOPBACK, join_address, split_address
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from jaxdist import cluster
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster import ClusterSpec, _markers
+from jaxdist.cluster import ClusterSpec
+from jaxdist.fleet import _markers
 
 Endpoints = str | Sequence[str]
 

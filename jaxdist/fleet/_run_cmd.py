@@ -1,6 +1,6 @@
 """`run_cmd`: a shell command with Paddle's retry settings."""
 
-from jaxdist.cluster import _shell
+from jaxdist.fleet import _shell
 
 
 def run_cmd(cmd: str, time_out: float = -1, sleep_inter: float = -1) -> str:

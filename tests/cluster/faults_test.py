@@ -6,7 +6,7 @@ import sys
 
 from absl.testing import absltest, parameterized
 
-from jaxdist.cluster._network import free_port
+from jaxdist.cluster.host.network import free_port
 from tests.cluster import jobs
 
 FAULTY = jobs.SCRIPTS / "faulty.py"

@@ -13,7 +13,8 @@ from absl.testing import absltest, parameterized
 
 import jaxdist
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster import _gpus, _join, _network
+from jaxdist.cluster import _join
+from jaxdist.cluster.host import gpus, network
 from tests.cluster import jobs
 
 HELLO = jobs.SCRIPTS / "hello.py"
@@ -136,12 +137,12 @@ class PlacementTest(parameterized.TestCase):
     def test_gloo_uses_addresses_that_other_hosts_can_reach(self):
         # Rank 1 shares a host with rank 0, whose own name resolves to loopback there.
         routes = [None, ("127.0.0.1", "127.0.1.1"), ("10.0.0.2", "10.0.0.1")]
-        found = [_network.reachable_address(rank, routes) for rank in range(3)]
+        found = [network.reachable_address(rank, routes) for rank in range(3)]
         self.assertEqual(found, ["10.0.0.1", "10.0.0.1", "10.0.0.2"])
 
     def test_web_proxy_is_kept_away_from_the_coordinator(self):
         with mock.patch.dict(os.environ, {"https_proxy": "proxy", "no_proxy": "a"}, clear=True):
-            _network.bypass_proxy("node0:1")
+            network.bypass_proxy("node0:1")
             self.assertEqual(dict(os.environ)["no_grpc_proxy"], "a,node0")
 
     @parameterized.named_parameters(
@@ -156,7 +157,7 @@ class PlacementTest(parameterized.TestCase):
 
         self.enter_context(mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}))
         self.enter_context(mock.patch.object(_join, "gather", gather))
-        select = self.enter_context(mock.patch.object(_gpus, "select"))
+        select = self.enter_context(mock.patch.object(gpus, "select"))
         _join._share_gpus(jaxdist.ClusterSpec(1, 4, "a:1", local_ranks[1]), wanted=True)
         self.assertEqual(select.call_args and list(select.call_args.args[0]), expected)
 

@@ -2,8 +2,8 @@
 
 from absl.testing import absltest
 
-from jaxdist.cluster._faults import Fault, name_ranks
-from jaxdist.cluster._waiting import Status, Wait
+from jaxdist.cluster.health._faults import Fault, name_ranks
+from jaxdist.cluster.health._waiting import Status, Wait
 
 
 def verdict(statuses_at, missing, *, patient=True, until=5000):

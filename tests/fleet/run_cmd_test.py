@@ -63,7 +63,7 @@ class RunCmdTest(parameterized.TestCase):
         pauses = []
         clock = mock.Mock(sleep=pauses.append, monotonic=lambda: sum(pauses))
         with (
-            mock.patch("jaxdist.cluster._shell.time", clock),
+            mock.patch("jaxdist.fleet._shell.time", clock),
             self.assertRaisesRegex(subprocess.CalledProcessError, "(?s)status 7.*no such table"),
         ):
             run_cmd(FAILS, time_out=100_000, sleep_inter=40_000)

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from jaxdist.cluster import _tuning
+from jaxdist.cluster.host import tuning
 
 # It waits for the end of its stdin, which comes however the launcher ends, and kills its group.
 _GUARD = 'trap "" HUP INT TERM; read _; rm -f -- "$1"; kill -s KILL 0'
@@ -104,7 +104,7 @@ class Group:
     def start(
         self, rank: int, command: Sequence[str], env: Mapping[str, str], cores: Sequence[int]
     ) -> None:
-        with _tuning.pinned(cores):
+        with tuning.pinned(cores):
             process = subprocess.Popen(
                 command,
                 env=env,

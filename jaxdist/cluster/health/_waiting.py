@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from jaxdist.cluster._faults import Fault
+from jaxdist.cluster.health._faults import Fault
 
 
 class Status(NamedTuple):

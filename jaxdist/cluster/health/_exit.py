@@ -14,9 +14,9 @@ from types import TracebackType
 from typing import Any, ClassVar, NoReturn
 
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster._faults import Fault
-from jaxdist.cluster._waiting import Wait
-from jaxdist.cluster._watchdog import Watchdog
+from jaxdist.cluster.health._faults import Fault
+from jaxdist.cluster.health._waiting import Wait
+from jaxdist.cluster.health._watchdog import Watchdog
 
 _MAX_QUOTED = 400
 _THE_END = "the end of the script (put long work of one rank in `jaxdist.cluster.busy`)"

@@ -6,8 +6,7 @@ import re
 import time
 import urllib.parse
 
-from jaxdist.cluster import _job
-from jaxdist.cluster._faults import name_ranks
+from jaxdist.cluster import checked_timeout, name_ranks
 
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 1.0
@@ -21,7 +20,7 @@ def file_barrier(
     The files stay, since no rank knows when the others have seen them. A process without peers
     writes nothing.
     """
-    seconds = _job.checked_timeout(timeout)
+    seconds = checked_timeout(timeout)
     if size == 1:
         return
     if re.match(r"\w{2,}:/", os.fspath(folder)):

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster._faults import Fault, FaultLog
-from jaxdist.cluster._waiting import Status, Wait
+from jaxdist.cluster.health._faults import Fault, FaultLog
+from jaxdist.cluster.health._waiting import Status, Wait
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")

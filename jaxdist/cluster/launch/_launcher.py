@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster import _gpus, _job, _network, _tuning
-from jaxdist.cluster._faults import LOG_VARIABLE, Fault, FaultLog
-from jaxdist.cluster._watchdog import LOST_COORDINATOR
-from jaxdist.cluster._workers import Group, Worker, write
+from jaxdist.cluster.health import LOG_VARIABLE, LOST_COORDINATOR, Fault, FaultLog, checked_timeout
+from jaxdist.cluster.host import gpus, network, tuning
+from jaxdist.cluster.launch._workers import Group, Worker, write
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -44,13 +43,13 @@ class LaunchConfig:
                 f"from 0 to {self.nnodes - 1}."
             )
         if self.coordinator is not None:
-            _network.split_address(self.coordinator)
+            network.split_address(self.coordinator)
         elif self.nnodes > 1:
             raise ValueError(
                 f"--nnodes={self.nnodes} needs --coordinator=HOST:PORT, the same on every node: "
                 "an address of node 0 and a free port."
             )
-        _job.checked_timeout(self.timeout)
+        checked_timeout(self.timeout)
 
 
 def launch(command: Sequence[str], config: LaunchConfig) -> int:
@@ -68,9 +67,9 @@ def launch(command: Sequence[str], config: LaunchConfig) -> int:
         OSError: The coordinator's port is taken.
     """
     if config.interface:
-        _network.require_interface(config.interface)
+        network.require_interface(config.interface)
     if config.coordinator and config.node_rank == 0:
-        _network.listening_address(config.coordinator)
+        network.listening_address(config.coordinator)
     with _caught_signals() as signals:
         restart = 0
         while True:
@@ -137,9 +136,7 @@ def _attempt(
 def _start(
     group: Group, command: Sequence[str], config: LaunchConfig, extra: dict[str, str]
 ) -> None:
-    coordinator = config.coordinator or _network.join_address(
-        _network.LOOPBACK, _network.free_port()
-    )
+    coordinator = config.coordinator or network.join_address(network.LOOPBACK, network.free_port())
     shared = {"PYTHONUNBUFFERED": "1", **os.environ, **extra}
     shared |= {
         "JAXDIST_SIZE": str(config.nproc * config.nnodes),
@@ -151,18 +148,18 @@ def _start(
         shared["JAXDIST_TIMEOUT"] = str(config.timeout)
     if not config.tune:
         shared["JAXDIST_TUNE"] = "0"
-    accelerated = _gpus.uses_accelerators(os.environ.get("JAX_PLATFORMS"))
-    gpus = _gpus.visible_gpus()
-    share_gpus = gpus and config.nproc > 1 and (accelerated or len(gpus) >= config.nproc)
+    accelerated = gpus.uses_accelerators(os.environ.get("JAX_PLATFORMS"))
+    visible = gpus.visible_gpus()
+    share_gpus = visible and config.nproc > 1 and (accelerated or len(visible) >= config.nproc)
     # Several nodes on one host, as in a rehearsal, would all take the same cores.
-    rehearsal = config.nnodes > 1 and _network.is_loopback(_network.split_address(coordinator)[0])
-    pin = config.tune and _tuning.enabled() and not (accelerated and gpus) and not rehearsal
+    rehearsal = config.nnodes > 1 and network.is_loopback(network.split_address(coordinator)[0])
+    pin = config.tune and tuning.enabled() and not (accelerated and visible) and not rehearsal
     for local_rank in range(config.nproc):
         rank = config.node_rank * config.nproc + local_rank
         env = shared | {"JAXDIST_RANK": str(rank), "JAXDIST_LOCAL_RANK": str(local_rank)}
         if share_gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(_gpus.share(gpus, local_rank, config.nproc))
-        cores = _tuning.share_of_cores(local_rank, config.nproc) if pin else ()
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.share(visible, local_rank, config.nproc))
+        cores = tuning.share_of_cores(local_rank, config.nproc) if pin else ()
         group.start(rank, command, env, cores)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster import _exit
-from jaxdist.cluster._watchdog import Launch, Watchdog
+from jaxdist.cluster.health import _exit
+from jaxdist.cluster.health._watchdog import Launch, Watchdog
 
 _T = TypeVar("_T")
 DEFAULT_TIMEOUT = 600.0
