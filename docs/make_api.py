@@ -5,12 +5,14 @@ Griffe reads the source without importing it, so the page is the same under any 
 
 import pathlib
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import griffe
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 
+# Each section has a package's `__all__`, and "training" also these packages' top-level names.
+_WITH_TRAINING = ("losses", "steps", "checkpoints", "loop")
 SECTIONS = {
     "training": "Training",
     "sync": "Strategies",
@@ -96,9 +98,11 @@ def _members(cls: griffe.Class) -> Iterator[str]:
             yield "\n\n".join([_item(f"**`{_call(member, name)}`** {first}"), *details])
 
 
-def _entries(module: griffe.Module, prefix: str, top_level: set[str]) -> Iterator[str]:
+def _entries(
+    module: griffe.Module, prefix: str, top_level: set[str], names: Sequence[str] = ()
+) -> Iterator[str]:
     """Yields the paragraphs for each name in a module's `__all__`, under its shortest path."""
-    for name in sorted(module.exports, key=str.lower):
+    for name in sorted(names or module.exports, key=str.lower):
         item = module[name].final_target if module[name].is_alias else module[name]
         if item.is_module:
             yield from _entries(item, f"{prefix}.{name}", top_level)
@@ -128,6 +132,9 @@ def render() -> str:
     for name, title in SECTIONS.items():
         blocks += [f"## {title}", *_paragraphs(package[name])]
         blocks += _entries(package[name], f"jaxdist.{name}", top_level)
+        for other in _WITH_TRAINING if name == "training" else ():
+            names = [export for export in package[other].exports if export in package.members]
+            blocks += _entries(package[other], "jaxdist", top_level, names)
     return "\n\n".join(blocks) + "\n"
 
 

@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from jaxdist.checkpoints import Checkpoints as Checkpoints
     from jaxdist.cluster import ClusterSpec as ClusterSpec
     from jaxdist.cluster import barrier as barrier
     from jaxdist.cluster import initialize as initialize
     from jaxdist.export import load as load
     from jaxdist.export import save as save
     from jaxdist.export import to_static as to_static
+    from jaxdist.loop import fit as fit
+    from jaxdist.losses import Loss as Loss
+    from jaxdist.losses import Statistic as Statistic
+    from jaxdist.losses import auc as auc
+    from jaxdist.losses import click_through as click_through
     from jaxdist.program import InputSpec as InputSpec
     from jaxdist.program import Program as Program
     from jaxdist.program import load_program as load_program
@@ -27,6 +33,7 @@ if TYPE_CHECKING:
     from jaxdist.replicas import regroup as regroup
     from jaxdist.replicas import select_replica as select_replica
     from jaxdist.replicas import select_replica_mirrored as select_replica_mirrored
+    from jaxdist.steps import TrainState as TrainState
     from jaxdist.sync import AdaptiveLocalSGD as AdaptiveLocalSGD
     from jaxdist.sync import DiLoCo as DiLoCo
     from jaxdist.sync import Exchange as Exchange
@@ -36,16 +43,9 @@ if TYPE_CHECKING:
     from jaxdist.sync import Strategy as Strategy
     from jaxdist.sync import StrategyState as StrategyState
     from jaxdist.sync import assign_group_by_size as assign_group_by_size
-    from jaxdist.training import Checkpoints as Checkpoints
     from jaxdist.training import DataParallel as DataParallel
-    from jaxdist.training import Loss as Loss
-    from jaxdist.training import Statistic as Statistic
-    from jaxdist.training import TrainState as TrainState
-    from jaxdist.training import auc as auc
     from jaxdist.training import check_drift as check_drift
     from jaxdist.training import check_equivalence as check_equivalence
-    from jaxdist.training import click_through as click_through
-    from jaxdist.training import fit as fit
 
 _NAMES = {
     "cluster": ("ClusterSpec", "barrier", "initialize"),
@@ -73,18 +73,11 @@ _NAMES = {
         "StrategyState",
         "assign_group_by_size",
     ),
-    "training": (
-        "Checkpoints",
-        "DataParallel",
-        "Loss",
-        "Statistic",
-        "TrainState",
-        "auc",
-        "check_drift",
-        "check_equivalence",
-        "click_through",
-        "fit",
-    ),
+    "losses": ("Loss", "Statistic", "auc", "click_through"),
+    "steps": ("TrainState",),
+    "training": ("DataParallel", "check_drift", "check_equivalence"),
+    "checkpoints": ("Checkpoints",),
+    "loop": ("fit",),
 }
 _PACKAGES = (*_NAMES, "fleet", "inspection", "recipes")
 _HOMES = {name: package for package, names in _NAMES.items() for name in names}

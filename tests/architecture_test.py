@@ -1,6 +1,7 @@
 """Which package may import which, and what importing jaxdist does."""
 
 import ast
+import graphlib
 import pathlib
 import subprocess
 import sys
@@ -11,14 +12,20 @@ import jaxdist
 
 ROOT = pathlib.Path(jaxdist.__file__).parent
 COMMON = {"_names", "_compat", "__version__"}
-CORE = {"replicas", "cluster", "program", "sync", "training", "export", "inspection"}
+STEPS = {"replicas", "cluster", "sync", "losses", "placement"}
+CORE = STEPS | {"steps", "program", "training", "export", "inspection"}
 MAY_IMPORT = {
     "_compat": set(),
     "replicas": set(),
     "cluster": set(),
     "program": set(),
     "sync": set(),
-    "training": {"replicas", "cluster", "sync", "program"},
+    "losses": set(),
+    "placement": {"replicas", "cluster"},
+    "steps": STEPS | {"program"},
+    "checkpoints": {"placement", "cluster", "steps"},
+    "training": STEPS | {"steps", "program"},
+    "loop": {"training", "checkpoints", "cluster", "placement", "steps"},
     "export": {"program"},
     "inspection": {"program", "export"},
     "fleet": CORE,
@@ -38,6 +45,21 @@ def references(path):
             yield ast.unparse(node)
 
 
+def module_of(name):
+    """Returns the file of the longest start of a dotted name that is one of jaxdist's modules."""
+    first, *parts = name.split(".")
+    while first == "jaxdist" and parts:
+        path = ROOT.joinpath(*parts)
+        for file in (path.with_suffix(".py"), path / "__init__.py"):
+            if file.is_file():
+                return file
+        parts.pop()
+    return None
+
+
+IMPORTS = {path: set(map(module_of, references(path))) - {None} for path in ROOT.rglob("*.py")}
+
+
 class ArchitectureTest(parameterized.TestCase):
     def test_every_package_has_a_rule(self):
         self.assertCountEqual([path.parent.name for path in ROOT.glob("*/__init__.py")], MAY_IMPORT)
@@ -53,6 +75,20 @@ class ArchitectureTest(parameterized.TestCase):
                     self.assertIn(second, allowed, f"{path} uses {name}")
                 if package != "_compat":
                     self.assertNotRegex(name, r"^(jax\._src|jax\.interpreters|jaxlib)\b", path)
+
+    def test_a_private_module_is_used_only_inside_its_package(self):
+        intrusions = [
+            f"{path.relative_to(ROOT)} imports {module.relative_to(ROOT)}"
+            for path, modules in IMPORTS.items()
+            for module in modules
+            if module.name.startswith("_") and module.name != "__init__.py"
+            if module.parent not in path.parents
+        ]
+        self.assertEmpty(intrusions)
+
+    def test_no_modules_import_each_other_in_a_circle(self):
+        order = graphlib.TopologicalSorter(IMPORTS).static_order()  # A circle raises, by name.
+        self.assertCountEqual(order, IMPORTS)
 
     def test_every_public_name_loads_and_is_documented(self):
         for name in jaxdist.__all__:

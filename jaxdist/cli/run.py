@@ -56,8 +56,7 @@ def _nested_list(array: Any) -> Any:
 
 
 def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
-    from jaxdist.program._spec import type_text
-    from jaxdist.program._text import printable
+    from jaxdist.program import printable, type_text
 
     (path,) = _programs.positional(args, "PATH")
     result = jaxdist.inspection.run(

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdist.program import _trace, _tree
+from jaxdist.program import tracing, trees
 
 
 def _hashable(value: Any) -> bool:
@@ -32,7 +32,7 @@ def compatible(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(compatible, a, b))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(compatible(a[key], b[key]) for key in a)
-    if _trace.is_spec(a) or _trace.is_spec(b):
+    if tracing.is_spec(a) or tracing.is_spec(b):
         return False
     if type(a).__eq__ is not object.__eq__ or type(b).__eq__ is not object.__eq__:
         try:
@@ -79,7 +79,7 @@ def pack(tree: Any, *, result: bool = False) -> Any:
     def wrap(leaf: Any) -> Any:
         if isinstance(leaf, dynamic) or is_stateful(leaf):
             return leaf
-        if result and _tree.is_dataclass_instance(leaf):
+        if result and trees.is_dataclass_instance(leaf):
             fields = {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}
             return _Fields(pack(fields, result=True), type(leaf))
         return _Static(leaf)

@@ -10,9 +10,9 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from jaxdist.program import _manifest
+from jaxdist.program import bundles
 
-_FILES = (_manifest.MANIFEST, _manifest.PROGRAM, _manifest.WEIGHTS)
+_FILES = (bundles.MANIFEST, bundles.PROGRAM, bundles.WEIGHTS)
 _ABANDONED_SECONDS = 24 * 3600
 _AT_FDCWD = -100
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
@@ -24,7 +24,7 @@ def destination(path: str | os.PathLike[str]) -> pathlib.Path:
         raise ValueError("The path is empty. Give the folder to write, such as 'model'.")
     folder = pathlib.Path(path).resolve()
     if folder.exists() and not (
-        folder.is_dir() and (_manifest.is_bundle(folder) or not any(folder.iterdir()))
+        folder.is_dir() and (bundles.is_bundle(folder) or not any(folder.iterdir()))
     ):
         raise FileExistsError(
             f"{path} exists and is not a bundle, so it was left alone. Remove it, or save to a "
@@ -47,8 +47,8 @@ def _exchange(a: pathlib.Path, b: pathlib.Path) -> bool:
 
 def _install(staging: pathlib.Path, folder: pathlib.Path) -> None:
     """Moves `staging` to `folder`, and the older bundle, if any, to `staging`."""
-    older = _manifest.set_aside(folder)
-    if not folder.exists() and _manifest.is_bundle(older):  # A save was killed between renames.
+    older = bundles.set_aside(folder)
+    if not folder.exists() and bundles.is_bundle(older):  # A save was killed between renames.
         older.rename(folder)
     try:
         staging.rename(folder)
@@ -66,7 +66,7 @@ def _install(staging: pathlib.Path, folder: pathlib.Path) -> None:
     )
     if _exchange(staging, folder):
         return
-    if _manifest.is_bundle(older):
+    if bundles.is_bundle(older):
         shutil.rmtree(older)
     folder.rename(older)
     try:
@@ -92,7 +92,7 @@ def replacing(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     try:
         yield staging
         for name in _FILES:
-            shutil.copymode(staging / _manifest.MANIFEST, staging / name)  # safetensors hides its.
+            shutil.copymode(staging / bundles.MANIFEST, staging / name)  # safetensors hides its.
             with (staging / name).open("rb+") as file:
                 os.fsync(file.fileno())
         _install(staging, folder)

@@ -8,9 +8,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxdist.export import _weights
-from jaxdist.program import InputSpec, Program, _files, _manifest, _mlir, _tree
-from jaxdist.program._program import as_program, bundle_program
-from jaxdist.program._signature import Signature, difference
+from jaxdist.program import (
+    InputSpec,
+    Program,
+    Signature,
+    as_program,
+    bundle_program,
+    bundles,
+    check_signature,
+    difference,
+    mlir,
+    trees,
+)
 
 
 class LoadedModel:
@@ -22,7 +31,7 @@ class LoadedModel:
 
     def __init__(self, program: Program, variables: Mapping[str, Any]) -> None:
         self._program, self._variables = program, dict(variables)
-        self._weights = [_mlir.to_physical(variables[weight.name]) for weight in program.weights]
+        self._weights = [mlir.to_physical(variables[weight.name]) for weight in program.weights]
 
     @property
     def program(self) -> Program:
@@ -38,7 +47,7 @@ class LoadedModel:
     def input_spec(self) -> list[Any]:
         """An entry for each argument of a call: an `InputSpec`, or a list or dict of them."""
         specs = [InputSpec.from_tensor(variable) for variable in self._program.inputs]
-        return [_tree.builder(layout)(specs) for _, layout in self._program._signature.arguments]
+        return [trees.builder(layout)(specs) for _, layout in self._program._signature.arguments]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._program._runner(self._weights, args, kwargs)
@@ -60,11 +69,11 @@ def _with_names(program: Program, stored: Signature) -> Program:
     if program._signature.named or program.platforms:
         return program
     with contextlib.suppress(ValueError):
-        _files.check_signature(program._parse(), stored)
+        check_signature(program._parse(), stored)
         return Program(program._code, stored)
     count = len(stored.weights)
     leading, inputs = program.inputs[:count], program.inputs[count:]
-    if len(leading) < count or any(map(difference, leading, map(_mlir.physical, stored.weights))):
+    if len(leading) < count or any(map(difference, leading, map(mlir.physical, stored.weights))):
         return program
     arguments = tuple((variable.name, i) for i, variable in enumerate(inputs))
     signature = dataclasses.replace(
@@ -73,7 +82,7 @@ def _with_names(program: Program, stored: Signature) -> Program:
     return Program(program._code, signature)
 
 
-def chosen_program(manifest: _manifest.Manifest, program: Any) -> Program:
+def chosen_program(manifest: bundles.Manifest, program: Any) -> Program:
     """Returns the bundle's own program, or the one given in its place."""
     if program is None:
         return bundle_program(manifest)
@@ -97,11 +106,11 @@ def load(
         ValueError: A file is missing, truncated or altered, the format is newer than this
             jaxdist, or the weights do not fit `program`.
     """
-    manifest = _manifest.read(pathlib.Path(path))
+    manifest = bundles.read(pathlib.Path(path))
     chosen = chosen_program(manifest, program)
-    before = _manifest.member(manifest.directory, _manifest.WEIGHTS).stat()
-    weights_path = manifest.verified(_manifest.WEIGHTS)
-    stored = _weights.read(weights_path)
+    before = bundles.member(manifest.directory, bundles.WEIGHTS).stat()
+    weights_path = manifest.verified(bundles.WEIGHTS)
+    stored = _weights.read_weights(weights_path)
     if not os.path.samestat(before, weights_path.stat()):
         raise ValueError(f"{path} was replaced while it was being read. Load it again.")
     if problems := _weights.mismatches(chosen.weights, stored):

@@ -9,18 +9,16 @@ from jax.extend.core import subjaxprs
 
 from jaxdist._compat import export as compat
 from jaxdist.export import _constants
-from jaxdist.program import InputSpec, Variable, _trace, _tree
-from jaxdist.program._signature import Signature
-from jaxdist.program._spec import symbols
+from jaxdist.program import InputSpec, Signature, Variable, symbols, tracing, trees
 
 
 def _agree(a: Any, b: Any, *, by_name: bool) -> bool:
-    if not (_trace.is_spec(a) and _trace.is_spec(b)):
+    if not (tracing.is_spec(a) and tracing.is_spec(b)):
         return _constants.compatible(a, b)
     a, b = InputSpec.from_tensor(a), InputSpec.from_tensor(b)
     sizes = zip(a.shape, b.shape, strict=False)
     return (
-        _trace.canonical(a.dtype) == _trace.canonical(b.dtype)
+        tracing.canonical(a.dtype) == tracing.canonical(b.dtype)
         and len(a.shape) == len(b.shape)
         and all(
             m == n or -1 in (m, n) or isinstance(m, str) or isinstance(n, str) for m, n in sizes
@@ -36,9 +34,9 @@ def reconcile(full: list[Any], given: list[Any]) -> tuple[list[Any], list[int] |
         `full`, with any names that `given` has for its inputs, and the positions of the inputs in
         `given`, or None if it has them all.
     """
-    (entries, treedef), (wanted, _) = _trace.flatten_specs(full), _trace.flatten_specs(given)
+    (entries, treedef), (wanted, _) = tracing.flatten_specs(full), tracing.flatten_specs(given)
     shorter = len(wanted) < len(entries)
-    inputs = [i for i, entry in enumerate(entries) if _trace.is_spec(entry)]
+    inputs = [i for i, entry in enumerate(entries) if tracing.is_spec(entry)]
     remaining, kept = iter(range(len(entries))), []
     for entry in wanted:
         i = next((i for i in remaining if _agree(entries[i], entry, by_name=shorter)), None)
@@ -110,17 +108,17 @@ def _carriers(signature: Signature, kept: list[int], needed: set[str]) -> list[i
         added.append(next(i for i, v in enumerate(signature.inputs) if name in symbols(v.dims)))
 
 
-def _result_layout(signature: Signature, outputs: list[int]) -> _tree.Layout:
+def _result_layout(signature: Signature, outputs: list[int]) -> trees.Layout:
     if outputs == list(range(len(signature.outputs))):
         return signature.result
     if len(outputs) > 1 and signature.result["kind"] not in ("list", "tuple"):
-        return _tree.select(signature.result, outputs)
-    return _tree.sequence(len(outputs))
+        return trees.select(signature.result, outputs)
+    return trees.sequence(len(outputs))
 
 
 def prune(
-    traced: _trace.Traced, output_spec: Any, input_names: Any, offered: list[int] | None
-) -> _trace.Traced:
+    traced: tracing.Traced, output_spec: Any, input_names: Any, offered: list[int] | None
+) -> tracing.Traced:
     """Keeps the chosen outputs, and only the operations, weights and inputs that they need.
 
     Args:
@@ -131,7 +129,7 @@ def prune(
     """
     signature, count = traced.signature, len(traced.signature.weights)
     outputs = output_positions(output_spec, signature.outputs, "output_spec")
-    structs = _trace.structs_of(traced.jaxpr.in_avals)
+    structs = tracing.structs_of(traced.jaxpr.in_avals)
 
     def narrowed(keep: Sequence[bool]) -> tuple[Any, list[bool]]:
         wanted = [i in outputs for i in range(len(signature.outputs))]
@@ -164,7 +162,7 @@ def prune(
     known = _sized_by(signature.inputs, inputs)
     constraints = tuple(c for c in signature.constraints if known.issuperset(symbols([c])))
     compat.keep_constraints(traced.scope, constraints)
-    arguments = ((name, _tree.select(layout, inputs)) for name, layout in signature.arguments)
+    arguments = ((name, trees.select(layout, inputs)) for name, layout in signature.arguments)
     signature = dataclasses.replace(
         signature,
         weights=tuple(v for v, keep in zip(signature.weights, used, strict=False) if keep),
@@ -174,4 +172,4 @@ def prune(
         result=_result_layout(signature, outputs),
         constraints=constraints,
     )
-    return _trace.Traced(jaxpr, signature, traced.scope)
+    return tracing.Traced(jaxpr, signature, traced.scope)

@@ -6,13 +6,13 @@ from typing import Any
 
 from jaxdist._compat import mlir_probe
 from jaxdist.export import _folder, _prune, _static, _weights
-from jaxdist.program import Program, _graph, _manifest, _mlir, _trace
+from jaxdist.program import Program, bundles, call_target, mlir, tracing
 
 
-def _gradient(traced: _trace.Traced, platforms: Sequence[str]) -> tuple[bytes, str]:
+def _gradient(traced: tracing.Traced, platforms: Sequence[str]) -> tuple[bytes, str]:
     """Returns the gradient's bytecode, or else the reason why there is none."""
     try:
-        return _trace.lower_gradient(traced, platforms), ""
+        return tracing.lower_gradient(traced, platforms), ""
     except Exception as error:  # A model's own derivative rules can raise anything.
         reason = str(error).strip().split("\n")[0]  # Later lines may hold source paths.
         return b"", f"This model was saved without a gradient, as JAX could not make one: {reason}"
@@ -72,11 +72,11 @@ def save(
     if any(choice is not None for choice in (output_spec, input_names_after_prune, offered)):
         traced = _prune.prune(traced, output_spec, input_names_after_prune, offered)
 
-    code, signature = _trace.lower(traced, platforms, one_device=True)
+    code, signature = tracing.lower(traced, platforms, one_device=True)
     gradient, no_gradient = _gradient(traced, platforms)
     module = Program(code, signature)._signed(gradient)
-    custom_calls = sorted(set(map(_graph.call_target, _mlir.walk(module.operation))) - {""})
+    custom_calls = sorted(set(map(call_target, mlir.walk(module.operation))) - {""})
     with _folder.replacing(folder) as staging:
-        (staging / _manifest.PROGRAM).write_bytes(mlir_probe.serialize(module))
-        _weights.write(staging / _manifest.WEIGHTS, signature.weights, arrays)
-        _manifest.write(staging, signature, no_gradient, custom_calls)
+        (staging / bundles.PROGRAM).write_bytes(mlir_probe.serialize(module))
+        _weights.write(staging / bundles.WEIGHTS, signature.weights, arrays)
+        bundles.write(staging, signature, no_gradient, custom_calls)

@@ -14,8 +14,7 @@ import jax
 from jaxdist import _names
 from jaxdist.export import _constants
 from jaxdist.export._loaded import LoadedModel
-from jaxdist.program import Program, Variable, _trace, _tree, module_scopes
-from jaxdist.program._signature import check_shapes, conform
+from jaxdist.program import Program, Variable, check_shapes, conform, module_scopes, tracing, trees
 
 _OMITTED = object()
 
@@ -31,7 +30,7 @@ def checked_spec(input_spec: Any) -> list[Any] | None:
 
 def _collect(spec: Any, value: Any, path: tuple[str, ...], where: str, found: dict) -> None:
     """Checks an argument's constants against the spec, and puts its arrays into `found`."""
-    if _trace.is_constant(spec):
+    if tracing.is_constant(spec):
         if value is not _OMITTED and not _constants.compatible(spec, value):
             raise ValueError(
                 f"Argument {where!r} is {value!r}, but input_spec fixes it at {spec!r}. Leave it "
@@ -39,11 +38,11 @@ def _collect(spec: Any, value: Any, path: tuple[str, ...], where: str, found: di
             )
     elif value is _OMITTED:
         raise TypeError(f"The call lacks the input {getattr(spec, 'name', None) or where!r}.")
-    elif _trace.is_spec(spec):
+    elif tracing.is_spec(spec):
         found[path] = value
     else:
-        kind, wanted = _tree.children_of(spec) or ("", {})
-        given = _tree.children_of(value)
+        kind, wanted = trees.children_of(spec) or ("", {})
+        given = trees.children_of(value)
         if given is None or given[1].keys() - wanted.keys():
             got = f"{type(value).__name__}{f' of {list(given[1])}' if given else ''}"
             raise ValueError(f"Argument {where!r} must be a {kind} of {list(wanted)}, not a {got}.")
@@ -53,7 +52,7 @@ def _collect(spec: Any, value: Any, path: tuple[str, ...], where: str, found: di
 
 
 def _as_spec(leaf: Any) -> Any:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if _trace.is_spec(leaf) else leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if tracing.is_spec(leaf) else leaf
 
 
 class StaticFunction:
@@ -108,7 +107,7 @@ class StaticFunction:
     def program(self) -> Program:
         """The model as it is now, lowered for the spec or else for the latest call."""
         traced, _ = self._trace()
-        return Program(*_trace.lower(traced, None), jaxpr=traced.jaxpr)
+        return Program(*tracing.lower(traced, None), jaxpr=traced.jaxpr)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, owner = self._parts()
@@ -117,7 +116,7 @@ class StaticFunction:
         found: dict[tuple[str, ...], Any] = {}
         for i, entry in enumerate(spec):
             name = parameters[i] if i < len(parameters) else f"input{i}"
-            alias = entry.name if isinstance(entry, _trace.InputSpec) and entry.name else name
+            alias = entry.name if isinstance(entry, tracing.InputSpec) and entry.name else name
             key = name if name in kwargs else alias
             value = args[i] if i < len(args) else kwargs.pop(key, _OMITTED)
             _collect(entry, value, (str(i),), name, found)
@@ -125,7 +124,7 @@ class StaticFunction:
         check_shapes(inputs, [value.shape for value in values], self.constraints)
         rest = (args[len(spec) :], kwargs)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((values, rest))):
-            return call(owner, *_trace.fill(spec, values), *rest[0], **kwargs)
+            return call(owner, *tracing.fill(spec, values), *rest[0], **kwargs)
         if self.input_spec is None:
             self._shared["latest"] = jax.tree.map(_as_spec, rest, is_leaf=_constants.is_stateful)
         packed = _constants.pack((call, owner, rest))
@@ -145,15 +144,15 @@ class StaticFunction:
     def _parameters(self) -> list[str]:
         call, owner = self._parts()
         if call is operator.call:
-            return _trace.positional_names(owner)
-        return _trace.positional_names(call)[1:]
+            return tracing.positional_names(owner)
+        return tracing.positional_names(call)[1:]
 
     def _described(self) -> tuple[list[str], list[Variable], list[tuple[str, ...]]]:
         key = ("inputs", inspect.ismethod(self._model))
         if key not in self._shared:
             spec, parameters = self.input_spec or [], self._parameters()
-            leaves, _ = _tree.flatten(spec, _trace.is_spec, keep_constants=False)
-            inputs, _ = _trace.describe_inputs(spec, parameters)
+            leaves, _ = trees.flatten(spec, tracing.is_spec, keep_constants=False)
+            inputs, _ = tracing.describe_inputs(spec, parameters)
             self._shared[key] = parameters, inputs, [path for path, _ in leaves]
         return self._shared[key]
 
@@ -163,14 +162,14 @@ class StaticFunction:
 
             def static_function(packed: Any, values: list[Any]) -> Any:
                 call, owner, (args, kwargs) = _constants.unpack(packed)
-                result = call(owner, *_trace.fill(spec, values), *args, **kwargs)
+                result = call(owner, *tracing.fill(spec, values), *args, **kwargs)
                 return _constants.pack(result, result=True)
 
             jit = sys.modules["flax.nnx"].jit if stateful else jax.jit
             self._shared["compiled", stateful] = jit(static_function)
         return self._shared["compiled", stateful]
 
-    def _trace(self, *, eval_mode: bool = False) -> tuple[_trace.Traced, Mapping[str, Any]]:
+    def _trace(self, *, eval_mode: bool = False) -> tuple[tracing.Traced, Mapping[str, Any]]:
         """Returns the traced model and its weights."""
         if self.input_spec is None and "latest" not in self._shared:
             raise ValueError(
@@ -190,7 +189,7 @@ class StaticFunction:
         names = self._parameters()[: len(args)]
         names += [*(f"input{i}" for i in range(len(names), len(args))), *kwargs]
         specs = [*args, *kwargs.values()]
-        return _trace.trace(model, specs, arrays, names, self.constraints), arrays
+        return tracing.trace(model, specs, arrays, names, self.constraints), arrays
 
 
 def as_static(model: Any, variables: Any = None) -> StaticFunction:

@@ -10,10 +10,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxdist.program import Variable, _mlir
-from jaxdist.program._runner import precision
-from jaxdist.program._signature import conform, difference
-from jaxdist.program._spec import as_dtype, dtype_name, is_key
+from jaxdist.program import (
+    Variable,
+    as_dtype,
+    conform,
+    difference,
+    dtype_name,
+    is_key,
+    mlir,
+    precision,
+)
 
 # Other dtypes do not survive safetensors' NumPy interface, so their bytes are stored instead.
 _NATIVE = frozenset(
@@ -34,7 +40,7 @@ def write(path: pathlib.Path, weights: Sequence[Variable], arrays: Mapping[str, 
             aliases[name] = first_names[id(value)]
             continue
         # safetensors writes an array's memory as it lies, so a transposed one must be copied.
-        array = np.asarray(_mlir.to_physical(conform(variable, value)), order="C")
+        array = np.asarray(mlir.to_physical(conform(variable, value)), order="C")
         if dtype_name(variable.dtype) not in _NATIVE:
             dtypes[name] = dtype_name(variable.dtype)
         tensors[name] = array if array.dtype.name in _NATIVE else array[..., None].view(np.uint8)
@@ -57,12 +63,12 @@ def _arrays(path: pathlib.Path) -> Iterator[tuple[str, Any]]:
             if name in dtypes and not is_key(dtype):
                 array = array.view(dtype)[..., 0]
             with precision([Variable(name, (), dtype)])():
-                value = _mlir.from_physical(dtype, jax.device_put(array).block_until_ready())
+                value = mlir.from_physical(dtype, jax.device_put(array).block_until_ready())
             yield name, value
             yield from ((alias, value) for alias, first in aliases.items() if first == name)
 
 
-def read(path: pathlib.Path) -> dict[str, Any]:
+def read_weights(path: pathlib.Path) -> dict[str, Any]:
     try:
         with jax.ensure_compile_time_eval():
             return dict(_arrays(path))

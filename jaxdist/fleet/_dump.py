@@ -8,15 +8,14 @@ import jax
 import numpy as np
 
 from jaxdist import export, inspection
-from jaxdist.program import Variable, _manifest, load_program
-from jaxdist.program._spec import as_dtype
+from jaxdist.program import Variable, as_dtype, bundles, load_program
 
 
 def run(config: Any) -> inspection.RunResult:
-    if config.save_params_filename not in (None, _manifest.WEIGHTS):
+    if config.save_params_filename not in (None, bundles.WEIGHTS):
         raise ValueError(
             f"save_params_filename is {config.save_params_filename!r}, but a bundle keeps its "
-            f"weights in {_manifest.WEIGHTS}. Set it to None."
+            f"weights in {bundles.WEIGHTS}. Set it to None."
         )
     stored = load_program(pathlib.Path(config.dump_model_dir, config.dump_program_filename))
     model = export.load(config.dump_model_dir, program=stored)

@@ -51,23 +51,23 @@ def _summed(scope: Scope, histograms: Sequence[str], counters: Sequence[str]) ->
 
 
 def global_auc(scope: Scope, positives: str, negatives: str) -> float | None:
-    from jaxdist.training import _ranking  # It loads optax.
+    from jaxdist import losses
 
     if (sums := _summed(scope, (positives, negatives), ())) is None:
         return None
     with jax.enable_x64(True):
-        return float(_ranking.auc_from_histograms(*sums))
+        return float(losses.auc_from_histograms(*sums))
 
 
 def global_metrics(scope: Scope, histograms: Sequence[str], counters: Sequence[str]) -> list[Any]:
     """Returns the `FIGURES`. The names come in the order of `FleetUtil.get_global_metrics`."""
-    from jaxdist.training import _ranking
+    from jaxdist import losses
 
     if (sums := _summed(scope, histograms, counters)) is None:
         return [None] * len(FIGURES)
     squared, absolute, predicted, q, clicks, total = (value.item() for value in sums[2:])
     with jax.enable_x64(True):
-        arrays = _ranking.click_through_figures(
+        arrays = losses.click_through_figures(
             *sums[:2],
             absolute_error=absolute,
             squared_error=squared,

@@ -5,8 +5,7 @@ import pathlib
 from collections.abc import Mapping
 
 from jaxdist import inspection, program
-from jaxdist.program import Program
-from jaxdist.program._program import Source
+from jaxdist.program import Program, Source
 
 Path = str | os.PathLike[str]
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 if TYPE_CHECKING:
     import optax
 
+    from jaxdist.steps import TrainState
     from jaxdist.sync import Strategy
-    from jaxdist.training import DataParallel, TrainState
+    from jaxdist.training import DataParallel
 
 
 @dataclasses.dataclass(frozen=True)

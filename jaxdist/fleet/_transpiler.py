@@ -7,7 +7,8 @@ from jaxdist.fleet import _collective, _roles
 from jaxdist.fleet._train_program import Startup, TrainProgram
 
 if TYPE_CHECKING:
-    from jaxdist.training import DataParallel, TrainState
+    from jaxdist.steps import TrainState
+    from jaxdist.training import DataParallel
 
 _MODES = {
     "grad_allreduce": _collective.GradAllReduce,

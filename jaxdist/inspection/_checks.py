@@ -8,12 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.export import _weights
-from jaxdist.export._loaded import chosen_program
-from jaxdist.program import _manifest
-from jaxdist.program._program import Source, as_program
-from jaxdist.program._signature import difference
-from jaxdist.program._text import counted, printable
+from jaxdist.export import chosen_program, mismatches, read_weights
+from jaxdist.program import Source, as_program, bundles, counted, difference, printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,13 +93,13 @@ def check(bundle: str | os.PathLike[str], *, program: Source | None = None) -> R
     Raises:
         ValueError: A file cannot be read at all.
     """
-    manifest = _manifest.read(pathlib.Path(bundle))
+    manifest = bundles.read(pathlib.Path(bundle))
     weights = chosen_program(manifest, program).weights
-    stored = _weights.read(_manifest.member(manifest.directory, _manifest.WEIGHTS))
-    problems = _weights.mismatches(weights, stored)
+    stored = read_weights(bundles.member(manifest.directory, bundles.WEIGHTS))
+    problems = mismatches(weights, stored)
     for name, array in stored.items():
         if found := non_finite(array):
             problems[name] = "; ".join(filter(None, (problems.get(name), found)))
-    if not manifest.intact(_manifest.WEIGHTS):
-        problems[_manifest.WEIGHTS] = f"altered: its checksum is not that in {_manifest.MANIFEST}"
+    if not manifest.intact(bundles.WEIGHTS):
+        problems[bundles.WEIGHTS] = f"altered: its checksum is not that in {bundles.MANIFEST}"
     return Report(len(stored.keys() | {weight.name for weight in weights}), problems)

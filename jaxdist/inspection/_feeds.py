@@ -13,10 +13,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.program import InputSpec, Variable, _mlir
-from jaxdist.program._signature import check_shapes, conform
-from jaxdist.program._spec import input_variables
-from jaxdist.program._text import counted
+from jaxdist.program import (
+    InputSpec,
+    Variable,
+    check_shapes,
+    conform,
+    counted,
+    input_variables,
+    mlir,
+)
 
 _BOOLEANS = {"true": "1", "false": "0"}
 _MISSING = frozenset({"na", "n/a", "#n/a", "null", "none"})
@@ -197,11 +202,11 @@ def read_feed(path: str | os.PathLike[str], spec: InputSpec | Variable) -> Any:
     given = (
         input_variables([spec], [spec.name or "input"])[0] if isinstance(spec, InputSpec) else spec
     )
-    variable = _mlir.physical(given)
+    variable = mlir.physical(given)
     try:
         array = _read(pathlib.Path(path), variable)
         check_shapes([variable], [array.shape])
     except (ValueError, EOFError) as error:
         joint = ", " if str(error).startswith("line ") else ": "
         raise ValueError(f"{path}{joint}{error}") from None
-    return _mlir.from_physical(given.dtype, array)
+    return mlir.from_physical(given.dtype, array)

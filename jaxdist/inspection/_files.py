@@ -5,8 +5,7 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdist.program import Variable, _drawing
-from jaxdist.program._program import Source, as_program, write_whole
+from jaxdist.program import Source, Variable, as_program, has_graphviz, render, write_whole
 
 
 def convert(
@@ -84,11 +83,11 @@ def draw(
     if kind not in ("dot", "pdf", "png", "svg"):
         raise ValueError(f"Name {path} with .pdf, .svg, .png or .dot to choose the format.")
     dot = as_program(source).to_dot(depth, marks=marks)
-    if kind != "dot" and not _drawing.has_graphviz():
+    if kind != "dot" and not has_graphviz():
         write_whole(path.with_suffix(".dot"), dot.encode())
         raise FileNotFoundError(
             f"Wrote {path.with_suffix('.dot')}, but {path.name} needs Graphviz's `dot` command. "
             "Install it with `apt install graphviz` or `brew install graphviz`."
         )
-    write_whole(path, dot.encode() if kind == "dot" else _drawing.render(dot, kind))
+    write_whole(path, dot.encode() if kind == "dot" else render(dot, kind))
     return path

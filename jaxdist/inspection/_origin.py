@@ -16,8 +16,7 @@ from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
 from jaxdist.inspection._checks import non_finite
-from jaxdist.program import Program, _graph, _mlir
-from jaxdist.program._graph import Place
+from jaxdist.program import BRANCHES, INLINED, TERMINATORS, Place, Program, callee, mlir, op_type
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,16 +86,16 @@ class _Interpreter:
         for view in block.operations:
             op = view.operation
             operands = [env[operand] for operand in op.operands]
-            if op.name in _graph.TERMINATORS:
+            if op.name in TERMINATORS:
                 return operands
             env.update(zip(op.results, self._op(op, operands, env, at), strict=True))
         return []
 
     def _op(self, op: Any, operands: list[_Value], env: dict, at: Place) -> list[_Value]:
-        if (function := _graph.callee(op, self._functions)) is not None:
-            return self.block(_mlir.body(function), operands, {}, at.of(op))
-        if op.name in _graph.INLINED:
-            return self.block(_mlir.body(op), operands, env, at)
+        if (function := callee(op, self._functions)) is not None:
+            return self.block(mlir.body(function), operands, {}, at.of(op))
+        if op.name in INLINED:
+            return self.block(mlir.body(op), operands, env, at)
         if op.name in ("sdy.sharding_constraint", "stablehlo.optimization_barrier"):
             return operands
         if op.name == "stablehlo.while":
@@ -104,7 +103,7 @@ class _Interpreter:
             while self.block(test, operands, env, at)[0].array:
                 operands = self.block(body, operands, env, at)
             return operands
-        if op.name in _graph.BRANCHES:
+        if op.name in BRANCHES:
             index, count = int(operands[0].array), len(op.regions)
             index = 1 - index if op.name == "stablehlo.if" else index
             chosen = op.regions[index if 0 <= index < count else count - 1]
@@ -121,7 +120,7 @@ class _Interpreter:
             return None
         if (origin := _inherited(array, operands)) is not None:
             return origin
-        kind, here = _graph.op_type(op), at.of(op)
+        kind, here = op_type(op), at.of(op)
         where = f"in module {here.module!r}" if here.module else "outside any module"
         where += " in the backward pass" if here.backward else ""
         words = f"The first operation to make it so is {kind}, {where}, which gave {found}."
@@ -133,7 +132,7 @@ class _Interpreter:
         attributes = tuple((name, op.attributes[name]) for name in op.attributes)
         key = op if len(op.regions) else (op.name, attributes, *ins, None, *outs)
         if key not in self._kernels:
-            types = [[_mlir.shape_and_dtype(t) for t in group] for group in (ins, outs)]
+            types = [[mlir.shape_and_dtype(t) for t in group] for group in (ins, outs)]
             if any(dtype == np.dtype(object) for group in types for _, dtype in group):
                 raise NotImplementedError(f"its operation {op.name} works on more than arrays")
             structs = ([jax.ShapeDtypeStruct(*t) for t in group] for group in types)
@@ -145,13 +144,13 @@ class _Interpreter:
         with self._module.context, ir.Location.unknown():
             module = ir.Module.create()
             types = [v.type for v in op.operands], [v.type for v in op.results]
-            block = _mlir.add_main(module, *types)
+            block = mlir.add_main(module, *types)
             with ir.InsertionPoint(block):
                 copy = op.clone().operation
                 ir.Operation.create("func.return", [], list(copy.results))
             for i, argument in enumerate(block.arguments):
                 copy.operands[i] = argument
-            for inner in _mlir.walk(copy):  # A reducer may use a constant from outside itself.
+            for inner in mlir.walk(copy):  # A reducer may use a constant from outside itself.
                 for i, operand in enumerate(inner.operands):
                     if isinstance(operand, ir.OpResult) and not _inside(operand.owner, copy):
                         inner.operands[i] = operand.owner.clone(ir.InsertionPoint(inner)).result
@@ -170,7 +169,7 @@ def _trace_back(program: Program, values: Sequence[Any], position: int) -> _Orig
         raise NotImplementedError(f"it runs on {program.num_devices} devices; trace it on one")
     args = []
     for variable, value in zip((*program.weights, *program.inputs), values, strict=True):
-        array, origin = np.asarray(_mlir.to_physical(value)), None
+        array, origin = np.asarray(mlir.to_physical(value)), None
         if found := non_finite(array):
             role = "weight" if variable.persistable else "input"
             words = f"It comes from {role} {variable.name!r}, which has {found}."
@@ -179,10 +178,10 @@ def _trace_back(program: Program, values: Sequence[Any], position: int) -> _Orig
     kept, platforms = program._signature.kept, program.platforms
     args = args if kept is None else [args[i] for i in kept]
     index = platforms.index(jax.export.default_export_platform()) if len(platforms) > 1 else None
-    module = _mlir.specialize(program._code, [arg.array.shape for arg in args], index)
+    module = mlir.specialize(program._code, [arg.array.shape for arg in args], index)
     with jax.enable_x64(True), np.errstate(all="ignore"):
         return (
-            _Interpreter(module).block(_mlir.main_block(module), args, {}, Place())[position].origin
+            _Interpreter(module).block(mlir.main_block(module), args, {}, Place())[position].origin
         )
 
 

@@ -7,10 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.program import Program, Variable, _mlir
-from jaxdist.program._program import Source, as_program
-from jaxdist.program._signature import evaluate, holds
-from jaxdist.program._spec import symbols, type_text
+from jaxdist.program import (
+    Program,
+    Source,
+    Variable,
+    as_program,
+    evaluate,
+    holds,
+    mlir,
+    symbols,
+    type_text,
+)
 
 _LENGTH = 8  # Of a dynamic axis other than the batch, where the constraints allow.
 _LARGEST_TRIED = 1024
@@ -69,7 +76,7 @@ def random_feeds(
     chosen = choose_sizes(program, batch_size, sizes)
     generator, feeds = np.random.default_rng(seed), {}
     for given in program.inputs:
-        variable = _mlir.physical(given)
+        variable = mlir.physical(given)
         open_sizes = [name for name in symbols(variable.dims[1:]) if name not in (sizes or {})]
         if variable.lod_level > 1 and open_sizes:
             flags = " ".join(f"--size={name}=N" for name in open_sizes)
@@ -88,5 +95,5 @@ def random_feeds(
             values = np.minimum(generator.random(shape, np.float32), below_one)
         else:
             values = generator.integers(0, 2, shape, np.uint8)
-        feeds[given.name] = _mlir.from_physical(given.dtype, np.asarray(values, variable.dtype))
+        feeds[given.name] = mlir.from_physical(given.dtype, np.asarray(values, variable.dtype))
     return feeds

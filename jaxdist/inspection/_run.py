@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdist.export import LoadedModel, load
-from jaxdist.export._prune import output_positions
+from jaxdist.export import LoadedModel, load, output_positions
 from jaxdist.inspection import _origin
 from jaxdist.inspection._checks import non_finite
 from jaxdist.inspection._feeds import read_feed
 from jaxdist.inspection._random import random_feeds
-from jaxdist.program import Program, _mlir
-from jaxdist.program._program import Source, as_program
-from jaxdist.program._signature import conform
+from jaxdist.program import Program, Source, as_program, conform, mlir
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +104,7 @@ def run(
         inputs.append(read_feed(feed, variable) if is_path else conform(variable, feed))
     weights = runner.weights(variables or {})
     results = runner.flat(weights, inputs)
-    arrays = {i: np.asarray(_mlir.to_physical(results[i])) for i in positions}
+    arrays = {i: np.asarray(mlir.to_physical(results[i])) for i in positions}
     bad = next((i for i in positions if non_finite(arrays[i])), None)
     fault = None if bad is None else _origin.explain(chosen, [*weights, *inputs], bad, arrays[bad])
     return RunResult({chosen.outputs[i].name: array for i, array in arrays.items()}, fault)

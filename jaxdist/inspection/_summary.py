@@ -9,9 +9,17 @@ import jax
 
 from jaxdist._compat import export as compat
 from jaxdist.inspection._random import choose_sizes, shape_at
-from jaxdist.program import Collective, Program, Variable
-from jaxdist.program._program import Source, as_program
-from jaxdist.program._text import byte_size, counted, printable, total_bytes
+from jaxdist.program import (
+    Collective,
+    Program,
+    Source,
+    Variable,
+    as_program,
+    byte_size,
+    counted,
+    printable,
+    total_bytes,
+)
 
 _MAX_COMPILED_OPS = 20_000  # XLA's time grows faster than the program, and a listing's must not.
 _COMPILED_COLLECTIVES = ("kAllGather", "kAllReduce", "kAllToAll", "kCollective", "kReduceScatter")

@@ -10,7 +10,7 @@ import jax
 
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
-from jaxdist.program import _mlir, _trace, _tree
+from jaxdist.program import mlir, tracing, trees
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable, type_text
 
@@ -55,19 +55,19 @@ def _from_jax_export(data: bytes) -> tuple[bytes, Signature]:
             f"it is not StableHLO text or bytecode, and jax.export cannot read it ({error})"
         ) from None
     code = _parse_apart(bytes(exported.mlir_module_serialized))
-    args, kwargs = exported.in_tree.unflatten(_trace.structs_of(exported.in_avals))
-    outs = exported.out_tree.unflatten(_trace.structs_of(exported.out_avals))
+    args, kwargs = exported.in_tree.unflatten(tracing.structs_of(exported.in_avals))
+    outs = exported.out_tree.unflatten(tracing.structs_of(exported.out_avals))
     names = [*(f"input{i}" for i in range(len(args))), *kwargs]
     with jax.enable_x64(True):
-        inputs, arguments = _trace.describe_inputs([*args, *kwargs.values()], names)
-    _, outputs, result = _trace.describe_outputs(outs)
+        inputs, arguments = tracing.describe_inputs([*args, *kwargs.values()], names)
+    _, outputs, result = tracing.describe_outputs(outs)
     return code, Signature(
         (),
         tuple(inputs),
         outputs,
         arguments,
         result,
-        compat.constraints_of(_trace.scope_of(exported.in_avals)),
+        compat.constraints_of(tracing.scope_of(exported.in_avals)),
         tuple(exported.platforms),
         exported.nr_devices,
         tuple(exported.module_kept_var_idx),
@@ -84,23 +84,21 @@ def _has_platform_index(module: Any) -> bool:
 
 def _inferred_signature(module: Any) -> Signature:
     """Describes a program that has no names: every argument is an input, taken by position."""
-    block = _mlir.main_block(module)
+    block = mlir.main_block(module)
     inputs = []
     for i, argument in enumerate(list(block.arguments)[_has_platform_index(module) :]):
-        shape, dtype = _mlir.shape_and_dtype(argument.type)
+        shape, dtype = mlir.shape_and_dtype(argument.type)
         dims = tuple(f"input{i}_{axis}" if n == -1 else n for axis, n in enumerate(shape))
         inputs.append(Variable(f"input{i}", shape, dtype, dims=dims))
-    types = [_mlir.shape_and_dtype(value.type) for value in _mlir.returned(block)]
+    types = [mlir.shape_and_dtype(value.type) for value in mlir.returned(block)]
     names = ["output"] if len(types) == 1 else [f"output.{i}" for i in range(len(types))]
-    counts = (
-        _mlir.module_attribute(module, f"mhlo.num_{n}", 1) for n in ("partitions", "replicas")
-    )
+    counts = (mlir.module_attribute(module, f"mhlo.num_{n}", 1) for n in ("partitions", "replicas"))
     return Signature(
         (),
         tuple(inputs),
         tuple(Variable(name, *t) for name, t in zip(names, types, strict=True)),
         tuple((variable.name, i) for i, variable in enumerate(inputs)),
-        _tree.sequence(len(types)),
+        trees.sequence(len(types)),
         devices=max(counts),
         named=False,
     )
@@ -108,29 +106,29 @@ def _inferred_signature(module: Any) -> Signature:
 
 def _stored_signature(module: Any) -> Signature:
     try:
-        signature = Signature.from_json(_mlir.module_attribute(module, _mlir.SIGNATURE))
-        _tree.builder(signature.result)(signature.outputs)
+        signature = Signature.from_json(mlir.module_attribute(module, mlir.SIGNATURE))
+        trees.builder(signature.result)(signature.outputs)
         scope = jax.export.SymbolicScope(signature.constraints)
         for variable in (*signature.parameters, *signature.outputs):
             if -1 not in variable.dims:
                 variable.struct(scope)
     except (LookupError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
-        raise ValueError(f"its attribute {_mlir.SIGNATURE} is damaged ({error!r})") from None
+        raise ValueError(f"its attribute {mlir.SIGNATURE} is damaged ({error!r})") from None
     return signature
 
 
 def check_signature(module: Any, signature: Signature) -> None:
-    block = _mlir.main_block(module)
+    block = mlir.main_block(module)
     arguments = list(block.arguments)[_has_platform_index(module) :]
-    fix = f"Make the module's attribute {_mlir.SIGNATURE} agree, or delete it"
+    fix = f"Make the module's attribute {mlir.SIGNATURE} agree, or delete it"
     for role, variables, values in (
         ("takes", signature.parameters, arguments),
-        ("returns", signature.outputs, _mlir.returned(block)),
+        ("returns", signature.outputs, mlir.returned(block)),
     ):
         if len(variables) != len(values):
             raise ValueError(f"@main {role} {len(values)} values, not {len(variables)}. {fix}")
-        for variable, value in zip(map(_mlir.physical, variables), values, strict=True):
-            shape, dtype = _mlir.shape_and_dtype(value.type)
+        for variable, value in zip(map(mlir.physical, variables), values, strict=True):
+            shape, dtype = mlir.shape_and_dtype(value.type)
             declared = tuple(size if isinstance(size, int) else -1 for size in variable.shape)
             if (shape, dtype) != (declared, variable.dtype):
                 raise ValueError(
@@ -152,7 +150,7 @@ def _read(path: pathlib.Path) -> tuple[bytes, Signature]:
         code = _parse_apart(data)
     module = compat.parse(code)
     if signature is None:
-        stored = _mlir.SIGNATURE in module.operation.attributes
+        stored = mlir.SIGNATURE in module.operation.attributes
         signature = _stored_signature(module) if stored else _inferred_signature(module)
     check_signature(module, signature)
     return code, signature

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
-from jaxdist.program import _mlir, _scopes
+from jaxdist.program import _scopes, mlir
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
 
@@ -94,7 +94,7 @@ class Place:
 
     def of(self, op: Any) -> "Place":
         scopes, backward = self.scopes, self.backward
-        for name in _mlir.location_names(op.location):
+        for name in mlir.location_names(op.location):
             # A name ends with the operation's own, or with a call such as `transpose(jit(f))`.
             name_stack = name if name.endswith(")") else name.rpartition("/")[0]
             scopes, transposed = _scopes.enter(scopes, name_stack)
@@ -125,7 +125,7 @@ class _Walk:
 
     def __init__(self, module: Any) -> None:
         self.functions = mlir_probe.functions(module)
-        self.describe = functools.cache(_mlir.shape_and_dtype)
+        self.describe = functools.cache(mlir.shape_and_dtype)
         self.types: list[tuple[tuple[int, ...], Any]] = []
         self.ops: list[tuple[str, list[int], list[int], Place, str]] = []
         self.collectives: list[Collective] = []
@@ -149,7 +149,7 @@ class _Walk:
         """Lists one branch of a switch on the platform, of which only one is ever compiled."""
         block = op.regions[min(index, len(op.regions) - 1)].blocks[0]
         results = self.block(block, (), env, at)
-        for i, value in enumerate(_mlir.returned(block)):
+        for i, value in enumerate(mlir.returned(block)):
             constant = isinstance(value, ir.OpResult) and value.owner.name == "stablehlo.constant"
             if constant and self.describe(value.type) == ((), np.int32):
                 results[i] = self.new_value(value.type)
@@ -159,9 +159,9 @@ class _Walk:
     def op(self, op: Any, inputs: list[int], env: dict[Any, int], at: Place) -> list[int]:
         name, here = op.name, at.of(op)
         if (function := callee(op, self.functions)) is not None:
-            return self.block(_mlir.body(function), inputs, {}, here)
+            return self.block(mlir.body(function), inputs, {}, here)
         if name in INLINED:
-            return self.block(_mlir.body(op), inputs, env, at)
+            return self.block(mlir.body(op), inputs, env, at)
         if name == "stablehlo.case" and inputs[0] in self.choices:
             return self.platform_branch(op, self.choices[inputs[0]], env, at)
         if name == "stablehlo.convert" and inputs[0] in self.choices:
@@ -197,7 +197,7 @@ class _Walk:
 
 def build_graph(module: Any, signature: Signature) -> Graph:
     walk = _Walk(module)
-    block = _mlir.main_block(module)
+    block = mlir.main_block(module)
     args = [walk.new_value(argument.type) for argument in block.arguments]
     if len(signature.platforms) > 1:
         walk.choices[args[0]] = 0

@@ -13,13 +13,13 @@ from jax.extend.core import jaxpr_as_fun
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
-from jaxdist.program import _drawing, _files, _manifest, _mlir, _trace
+from jaxdist.program import _drawing, _files, bundles, mlir, tracing
 from jaxdist.program._graph import Collective, Graph, Op, build_graph
-from jaxdist.program._manifest import Manifest
 from jaxdist.program._runner import Runner
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
 from jaxdist.program._text import counted
+from jaxdist.program.bundles import Manifest
 
 _NO_GRADIENT = (
     "This program has no gradient. Only a bundle's own program keeps one, since a program file "
@@ -73,22 +73,22 @@ class Program:
             constraints: Bounds on dynamic sizes, such as `"t <= 64"`.
             platforms: Where the program can run. By default, JAX's default platform.
         """
-        parameters = _trace.positional_names(fn)[variables is not None :]
+        parameters = tracing.positional_names(fn)[variables is not None :]
         call = fn if variables is not None else lambda _, *args: fn(*args)
-        traced = _trace.trace(call, specs, variables or {}, parameters, constraints)
-        return cls(*_trace.lower(traced, platforms), jaxpr=traced.jaxpr)
+        traced = tracing.trace(call, specs, variables or {}, parameters, constraints)
+        return cls(*tracing.lower(traced, platforms), jaxpr=traced.jaxpr)
 
     @classmethod
     def from_jaxpr(cls, jaxpr: Any, *, platforms: Sequence[str] | None = None) -> "Program":
         """Lowers what `jax.make_jaxpr` returned. Its inputs are `input0`, `input1` and so on."""
-        specs = _trace.structs_of(jaxpr.in_avals)
+        specs = tracing.structs_of(jaxpr.in_avals)
 
         def call(_: Any, *args: Any) -> Any:
             results = jaxpr_as_fun(jaxpr)(*args)
             return results[0] if len(results) == 1 else tuple(results)
 
-        traced = _trace.trace(call, specs, {}, (), scope=_trace.scope_of(specs))
-        return cls(*_trace.lower(traced, platforms), jaxpr=jaxpr)
+        traced = tracing.trace(call, specs, {}, (), scope=tracing.scope_of(specs))
+        return cls(*tracing.lower(traced, platforms), jaxpr=jaxpr)
 
     @property
     def jaxpr(self) -> Any:
@@ -157,7 +157,7 @@ class Program:
         path = pathlib.Path(path)
         if text is None and path.suffix not in (".mlir", ".mlirbc"):
             raise ValueError(f"Name {path} with .mlir for text or .mlirbc for binary.")
-        if path.name == _manifest.PROGRAM and _manifest.is_bundle(path.parent):
+        if path.name == bundles.PROGRAM and bundles.is_bundle(path.parent):
             raise ValueError(
                 f"{path} belongs to a bundle, whose checksum would no longer hold. Use another "
                 "name, and run it with load(bundle, program=FILE) or --program=FILE."
@@ -196,7 +196,7 @@ class Program:
             if source is None:
                 raise
             raise ValueError(
-                f"JAX {jax.__version__} cannot read or run {source.directory / _manifest.PROGRAM}, "
+                f"JAX {jax.__version__} cannot read or run {source.directory / bundles.PROGRAM}, "
                 f"which JAX {source.jax_version} wrote ({error}). Install that version, or save "
                 "the model again. The bundle's weights and specs can still be read."
             ) from None
@@ -205,11 +205,11 @@ class Program:
         module = self._parse()
         attributes = module.operation.attributes
         with module.context:
-            attributes[_mlir.SIGNATURE] = _mlir.to_attribute(self._signature.to_json())
+            attributes[mlir.SIGNATURE] = mlir.to_attribute(self._signature.to_json())
             if gradient:
-                attributes[_mlir.GRADIENT] = ir.StringAttr.get(gradient)
-            elif _mlir.GRADIENT in attributes:
-                del attributes[_mlir.GRADIENT]
+                attributes[mlir.GRADIENT] = ir.StringAttr.get(gradient)
+            elif mlir.GRADIENT in attributes:
+                del attributes[mlir.GRADIENT]
         return module
 
     @functools.cached_property
@@ -222,8 +222,7 @@ class Program:
         gradient: bytes | str = _NO_GRADIENT
         if self._manifest is not None:  # Its checksum shows that nobody has edited the program.
             gradient = (
-                self._manifest.no_gradient
-                or module.operation.attributes[_mlir.GRADIENT].value_bytes
+                self._manifest.no_gradient or module.operation.attributes[mlir.GRADIENT].value_bytes
             )
         return Runner(self._code, module, self._signature, gradient)
 
@@ -242,7 +241,7 @@ def write_whole(path: pathlib.Path, data: bytes) -> None:
 
 
 def bundle_program(manifest: Manifest) -> Program:
-    code = manifest.verified(_manifest.PROGRAM).read_bytes()
+    code = manifest.verified(bundles.PROGRAM).read_bytes()
     return Program(code, manifest.signature, manifest=manifest)
 
 
@@ -257,8 +256,8 @@ def load_program(path: str | os.PathLike[str]) -> Program:
         ValueError: It is not a program that this JAX can read. The message says why.
     """
     path = pathlib.Path(path)
-    if path.is_dir() or (not path.exists() and _manifest.set_aside(path).is_dir()):
-        return bundle_program(_manifest.read(path))
+    if path.is_dir() or (not path.exists() and bundles.set_aside(path).is_dir()):
+        return bundle_program(bundles.read(path))
     return Program(*_files.read(path))
 
 

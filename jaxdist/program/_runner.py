@@ -11,10 +11,10 @@ import numpy as np
 from jaxdist import _names
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
-from jaxdist.program import _mlir, _tree
+from jaxdist.program import mlir, trees
 from jaxdist.program._signature import Signature, check_shapes, conform
 from jaxdist.program._spec import Variable, is_key
-from jaxdist.program._trace import differentiable
+from jaxdist.program.tracing import differentiable
 
 _ONCE = "A loaded model can be differentiated only once. Use its source for higher derivatives."
 
@@ -73,15 +73,15 @@ class Runner:
 
     def __init__(self, code: bytes, module: Any, signature: Signature, gradient: bytes | str):
         self._code, self._signature, self._gradient = code, signature, gradient
-        self._ins = [_mlir.physical(v) for v in (*signature.weights, *signature.inputs)]
-        self._outs = [_mlir.physical(v) for v in signature.outputs]
+        self._ins = [mlir.physical(v) for v in (*signature.weights, *signature.inputs)]
+        self._outs = [mlir.physical(v) for v in signature.outputs]
         self._check_runnable(module)
         self._needs_refinement = (
             len(signature.platforms) > 1
-            or bool(_mlir.module_attribute(module, "jax.uses_shape_polymorphism"))
+            or bool(mlir.module_attribute(module, "jax.uses_shape_polymorphism"))
             or any(variable.size is None for variable in self._ins)
         )
-        self._nest = _tree.builder(signature.result)
+        self._nest = trees.builder(signature.result)
         self._precision = precision([*self._ins, *self._outs])
         if signature.devices == 1:
             self._jitted = jax.jit(self._call)
@@ -94,7 +94,7 @@ class Runner:
         signature = self._signature
         if odd := [v.name for v in (*self._ins, *self._outs) if v.dtype == object]:
             raise ValueError(f"The program cannot be run: {odd[0]!r} is not an array.")
-        extra = len(_mlir.main_block(module).arguments) - len(signature.parameters)
+        extra = len(mlir.main_block(module).arguments) - len(signature.parameters)
         if extra and len(signature.platforms) < 2:
             raise ValueError(
                 "The program serves several platforms but does not say which. Export it for one, "
@@ -133,19 +133,19 @@ class Runner:
 
     def _special(self, args: Sequence[Any]) -> Callable[..., list[Any]]:
         """Serves a program from another tool, whose outputs' sizes only refinement can tell."""
-        module = _mlir.specialize(self._code, [arg.shape for arg in args], None)
-        types = (value.type for value in _mlir.returned(_mlir.main_block(module)))
-        outs = [jax.ShapeDtypeStruct(*_mlir.shape_and_dtype(t)) for t in types]
+        module = mlir.specialize(self._code, [arg.shape for arg in args], None)
+        types = (value.type for value in mlir.returned(mlir.main_block(module)))
+        outs = [jax.ShapeDtypeStruct(*mlir.shape_and_dtype(t)) for t in types]
         return self._function(mlir_probe.serialize(module), args, outs, str(self._gradient))
 
     def _call(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-        args = [_mlir.to_physical(value) for value in (*weights, *inputs)]
+        args = [mlir.to_physical(value) for value in (*weights, *inputs)]
         check_shapes(self._ins, [arg.shape for arg in args], self._signature.constraints)
         unknown_sizes = any(-1 in variable.dims for variable in self._outs)
         function = self._special(args) if unknown_sizes else self._general
         results = function(*_varying_like(args, args))
         outputs = zip(self._signature.outputs, results, strict=True)
-        return [_mlir.from_physical(variable.dtype, value) for variable, value in outputs]
+        return [mlir.from_physical(variable.dtype, value) for variable, value in outputs]
 
     def weights(self, variables: Any) -> list[Any]:
         """Returns the program's weights, in order, from a flat dict or a model."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.program import _tree
+from jaxdist.program import trees
 from jaxdist.program._spec import SYMBOL, Variable, as_dtype, dtype_name, symbols, type_text
 
 _VERSION = 1
@@ -32,8 +32,8 @@ class Signature:
     weights: tuple[Variable, ...]
     inputs: tuple[Variable, ...]
     outputs: tuple[Variable, ...]
-    arguments: tuple[tuple[str, _tree.Layout], ...]
-    result: _tree.Layout
+    arguments: tuple[tuple[str, trees.Layout], ...]
+    result: trees.Layout
     constraints: tuple[str, ...] = ()
     platforms: tuple[str, ...] = ()
     devices: int = 1
@@ -112,12 +112,12 @@ class Signature:
             )
         found: dict[int, Any] = {}
         for (name, layout), value in zip(self.arguments, args, strict=False):
-            _tree.match(layout, value, name, found)
+            trees.match(layout, value, name, found)
         for name, value in kwargs.items():
             if name not in layouts and name not in names:
                 raise TypeError(f"The program has no input {name!r}. Its inputs are {names}.")
             more: dict[int, Any] = {}
-            _tree.match(names.index(name) if name in names else layouts[name], value, name, more)
+            trees.match(names.index(name) if name in names else layouts[name], value, name, more)
             if more.keys() & found.keys():
                 raise TypeError(f"Input {name!r} was given twice.")
             found |= more

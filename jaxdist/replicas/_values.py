@@ -4,13 +4,10 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-
-if TYPE_CHECKING:
-    from jaxdist.replicas._replicas import Replicas
 
 Reduction = Literal["sum", "mean"]
 
@@ -55,12 +52,12 @@ class MirroredVariable:
     Attributes:
         value: The array, replicated over all replicas.
         aggregation: How `add` combines the replicas' contributions.
-        replicas: Where it lives.
+        replicas: The `Replicas` that it lives on.
     """
 
     value: jax.Array
     aggregation: Reduction
-    replicas: "Replicas"
+    replicas: Any
 
     @property
     def values(self) -> tuple[jax.Array, ...]:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from jaxdist.sync import _settings, _wire
 from jaxdist.sync._exchange import Arrays, Exchange
-from jaxdist.sync._strategy import HookResult, Strategy, StrategyState
+from jaxdist.sync._state import HookResult, StrategyState
+from jaxdist.sync._strategy import Strategy
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -9,7 +9,8 @@ import optax
 
 from jaxdist.sync import _settings
 from jaxdist.sync._exchange import Arrays, Exchange
-from jaxdist.sync._strategy import HookResult, Strategy, StrategyState
+from jaxdist.sync._state import HookResult, StrategyState
+from jaxdist.sync._strategy import Strategy
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

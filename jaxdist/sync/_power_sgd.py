@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxdist.sync import _settings, _wire
 from jaxdist.sync._exchange import Arrays, Exchange
-from jaxdist.sync._strategy import HookResult, Strategy, StrategyState
+from jaxdist.sync._state import HookResult, StrategyState
+from jaxdist.sync._strategy import Strategy
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 

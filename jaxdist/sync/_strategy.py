@@ -2,29 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax
 import optax
 
+from jaxdist.sync import _wrap
 from jaxdist.sync._exchange import Arrays, Exchange
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StrategyState:
-    """What a strategy carries from step to step, as two pytrees of arrays.
-
-    Attributes:
-        shared: Equal on all replicas: compute it from averaged values only.
-        per_replica: Free to differ between replicas.
-    """
-
-    shared: Any = None
-    per_replica: Any = None
-
-
-HookResult = tuple[Arrays, Arrays, StrategyState]
+from jaxdist.sync._state import HookResult, StrategyState
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -40,7 +24,7 @@ class Strategy:
             share one model. True if each keeps its own model and optimizer state.
 
     Examples:
-        >>> import jax.numpy as jnp
+        >>> import jax, jax.numpy as jnp
         >>> class SignVote(Strategy):
         ...     def reduce_gradients(self, grads, riders, state, exchange):
         ...         signs = {name: jnp.sign(grad) for name, grad in grads.items()}
@@ -96,6 +80,4 @@ class Strategy:
         Returns:
             An optax transformation. A local strategy's `update` needs `params`.
         """
-        from jaxdist.sync import _wrap  # It builds on this module.
-
         return _wrap.wrap(self, optimizer, axis_name)

@@ -10,7 +10,7 @@ import optax
 from jaxdist import _names
 from jaxdist._compat import tracing
 from jaxdist.sync._exchange import Arrays, Exchange
-from jaxdist.sync._strategy import Strategy, StrategyState
+from jaxdist.sync._state import StrategyState
 
 
 class WrappedState(NamedTuple):
@@ -47,9 +47,9 @@ def _require_local(grads: Arrays, axis_name: Hashable) -> None:
 
 
 def wrap(
-    strategy: Strategy, optimizer: optax.GradientTransformation, axis_name: Hashable
+    strategy: Any, optimizer: optax.GradientTransformation, axis_name: Hashable
 ) -> optax.GradientTransformationExtraArgs:
-    """See `Strategy.wrap`."""
+    """Does the work of `Strategy.wrap`, whose module imports this one."""
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: Any) -> WrappedState:

@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist import _names
-from jaxdist.training import _agreement, _calls
-from jaxdist.training._batches import GlobalRows
-from jaxdist.training._layout import MODEL
-from jaxdist.training._state import TrainState, per_replica_names
+from jaxdist import _names, placement, steps
+from jaxdist.placement import GlobalRows
+from jaxdist.steps import MODEL, TrainState, per_replica_names
 from jaxdist.training._trainer import DataParallel
 
 _RANDOM = (
@@ -90,7 +88,7 @@ def check_equivalence(
     state = many.init(model)
     model = many.model(state)  # Rank 0's.
     start, one_state = _floats(model), one.init(model)
-    batch = jax.tree.map(lambda x: _calls.fetch(x, mesh), batch)
+    batch = jax.tree.map(lambda x: placement.fetch(x, mesh), batch)
 
     def compare(many_batch: Any, one_batch: Any) -> dict[str, str]:
         expected = _floats(one.model(one.step(one_state, one_batch)[0]))
@@ -156,7 +154,7 @@ def check_drift(state: TrainState) -> Findings:
     differences = {
         name.removeprefix(MODEL): f"replica{'s' * (len(others) > 1)} "
         f"{', '.join(map(str, others))} against replica 0"
-        for name, others in _agreement.differing(state).items()
+        for name, others in steps.differing(state).items()
     }
     cause = (
         "The strategy is local, and the replicas have stepped since the last sync."

@@ -11,16 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdist import cluster
-from jaxdist.training import _describe, _traffic
-from jaxdist.training._batches import GlobalRows, Rows, placed_counts
-from jaxdist.training._calls import Call
-from jaxdist.training._init import initial_state
-from jaxdist.training._layout import MODEL, SPLIT, Layout, under
-from jaxdist.training._plan import plan_layout
-from jaxdist.training._setup import LossFn, Setup
-from jaxdist.training._state import TrainState, live_buffers
-from jaxdist.training._step import EvalStep, TrainStep
+from jaxdist import cluster, steps
+from jaxdist.placement import SPLIT, Call, GlobalRows, Rows, placed_counts
+from jaxdist.steps import (
+    MODEL,
+    EvalStep,
+    Layout,
+    LossFn,
+    Setup,
+    TrainState,
+    TrainStep,
+    initial_state,
+    live_buffers,
+    plan_layout,
+    under,
+)
+from jaxdist.training import _traffic
 
 
 @dataclasses.dataclass
@@ -106,7 +112,7 @@ class Runner:
 
     def named_step(self, state: TrainState, rows: Rows) -> tuple[Callable[..., Any], Any, Any]:
         sized = self._sized(state, rows, None, keep=False)
-        return _describe.named_step(self._setup, state._layout, rows, sized.share)
+        return steps.named_step(self._setup, state._layout, rows, sized.share)
 
     def scalars(self, state: TrainState, rows: Rows) -> tuple[str, ...]:
         """Returns the labels of the loss and metrics that are means rather than per-row values."""

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxdist._compat import tracing
-from jaxdist.sync._exchange import Ledger
+from jaxdist.sync import Ledger
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,16 +8,23 @@ import jax
 import numpy as np
 import optax
 
-from jaxdist import _names
+from jaxdist import _names, placement, steps, sync
+from jaxdist.placement import GlobalRows, LocalBatch, Rows
 from jaxdist.program import Program
 from jaxdist.replicas import Replicas
-from jaxdist.sync import GradAllReduce, Strategy, _settings
-from jaxdist.training import _agreement, _calls
-from jaxdist.training._batches import GlobalRows, LocalBatch, Rows
-from jaxdist.training._layout import MODEL, OPTIMIZER, under
+from jaxdist.steps import (
+    MODEL,
+    OPTIMIZER,
+    LossFn,
+    Setup,
+    TrainState,
+    live_buffers,
+    read,
+    require_loss_fn,
+    under,
+)
+from jaxdist.sync import GradAllReduce, Strategy
 from jaxdist.training._runner import Runner
-from jaxdist.training._setup import LossFn, Setup, require_loss_fn
-from jaxdist.training._state import TrainState, live_buffers, read
 from jaxdist.training._traffic import Traffic
 
 Metrics = dict[str, jax.Array]
@@ -72,7 +79,7 @@ class DataParallel:
             optimizer,
             GradAllReduce() if strategy is None else strategy,
             replicas if isinstance(replicas, Replicas) else Replicas(replicas),
-            _settings.count("micro_batches", micro_batches, 1),
+            sync.count("micro_batches", micro_batches, 1),
             trainable,
             shard_optimizer,
             donate,
@@ -149,7 +156,7 @@ class DataParallel:
     def synchronize(self, state: TrainState) -> TrainState:
         """Gives every replica the mean model. Only under a local strategy do they differ."""
         live_buffers(state)
-        return _agreement.averaged(state) if self.strategy.local else state
+        return steps.averaged(state) if self.strategy.local else state
 
     def model(self, state: TrainState) -> Any:
         """Returns a copy of the model, of the kind that `init` was given, on the default device.
@@ -203,7 +210,7 @@ class DataParallel:
     def jaxpr(self, state: TrainState, batch: Any) -> Any:
         """Returns the jaxpr of the step that `program` shows."""
         step, variables, spec = self._runner.named_step(state, self._required_rows(batch))
-        with _calls.tracing_on(self.replicas.mesh, "tracing a training step"):
+        with placement.tracing_on(self.replicas.mesh, "tracing a training step"):
             return jax.make_jaxpr(step)(variables, spec)
 
     def _rows(self, batch: Any) -> Rows | None:

@@ -15,7 +15,7 @@ from flax import nnx
 import jaxdist
 from jaxdist import InputSpec
 from jaxdist.export import _folder, _weights
-from jaxdist.program import _manifest
+from jaxdist.program import bundles
 from tests.program import models
 
 FILES = ("manifest.json", "program.mlirbc", "weights.safetensors")
@@ -100,10 +100,10 @@ class BundleTest(parameterized.TestCase):
             jaxdist.load(self.path)
 
     def test_weights_and_specs_outlive_a_program_that_this_jax_cannot_run(self):
-        signature = _manifest.read(self.path).signature
+        signature = bundles.read(self.path).signature
         code = (self.path / FILES[1]).read_bytes()
         (self.path / FILES[1]).write_bytes(code.replace(b"multiply_v1", b"multiply_v9"))
-        _manifest.write(self.path, signature, "", [])
+        bundles.write(self.path, signature, "", [])
         loaded = jaxdist.load(self.path)
         self.assertEqual(loaded.variables["w"].tolist(), [2] * 4)
         self.assertEqual(loaded.input_spec, [models.ROWS])
@@ -147,7 +147,7 @@ class BundleTest(parameterized.TestCase):
         self.assert_scales_by(2)
 
     def test_a_bundle_that_a_killed_save_had_set_aside_still_loads(self):
-        self.path.rename(_manifest.set_aside(self.path))
+        self.path.rename(bundles.set_aside(self.path))
         self.assert_scales_by(2)
         save_scale(self.path, 3)
         self.assertEqual(list(self.path.parent.iterdir()), [self.path])

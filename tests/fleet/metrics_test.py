@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 
 from jaxdist.fleet import FleetUtil
 from tests.fleet import worker, workers
-from tests.training.ranking_test import exact_auc, exact_bucket_error
+from tests.losses.ranking_test import exact_auc, exact_bucket_error
 
 
 def expected_metrics(scores, labels):

@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 from flax.training.train_state import TrainState
 
 import jaxdist
-from jaxdist.training import _calls
+from jaxdist.placement import _calls
 from tests import models
 
 

@@ -9,15 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxdist import _names, cluster
+from jaxdist import _names, cluster, placement
+from jaxdist.placement import SPLIT, WHOLE, narrowed, raw
 from jaxdist.replicas import REPLICA_AXIS
+from jaxdist.steps._setup import Setup
+from jaxdist.steps._state import TrainState
+from jaxdist.steps.packing import (
+    MODEL,
+    OPTIMIZER,
+    Layout,
+    Packer,
+    plan_layout,
+    seed_key,
+    strategy_leaves,
+    under,
+)
 from jaxdist.sync import assign_group_by_size
-from jaxdist.training import _calls
-from jaxdist.training._batches import narrowed
-from jaxdist.training._layout import MODEL, OPTIMIZER, SPLIT, WHOLE, Layout, Packer, raw, under
-from jaxdist.training._plan import plan_layout, seed_key, strategy_leaves
-from jaxdist.training._setup import Setup
-from jaxdist.training._state import TrainState
 
 
 def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
@@ -38,7 +45,7 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
         if not isinstance(array, jax.Array):
             arrays[name] = narrowed(f"The weight {name!r}", array)
     mesh = setup.replicas.mesh
-    with _calls.tracing_on(mesh, "planning the state"):
+    with placement.tracing_on(mesh, "planning the state"):
         specs = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
         layout = plan_layout(setup, skeleton, specs)
 
@@ -47,8 +54,8 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
     whole = layout.sharding(WHOLE)
     if mesh.is_multi_process:
         cluster.require_same("the trainer and model", _facts(setup, layout))
-        first = _from_rank_zero({name: _calls.fetch(a, mesh) for name, a in given.items()}, mesh)
-        given = {name: _calls.place(array, whole) for name, array in first.items()}
+        first = _from_rank_zero({name: placement.fetch(a, mesh) for name, a in given.items()}, mesh)
+        given = {name: placement.place(array, whole) for name, array in first.items()}
     else:
         given = jax.device_put(given, whole)
 
@@ -62,9 +69,9 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
         values.update(strategy_leaves(setup.strategy.init(params)))
         return jnp.zeros(()), Packer(layout).pack_all(values)
 
-    spmd = _calls.on_replicas(build, mesh, WHOLE, (WHOLE, layout.specs))
+    spmd = placement.on_replicas(build, mesh, WHOLE, (WHOLE, layout.specs))
     # The caller may change a NumPy weight as soon as this returns.
-    _, buffers = jax.block_until_ready(_calls.Call("init", mesh, spmd)(given))
+    _, buffers = jax.block_until_ready(placement.Call("init", mesh, spmd)(given))
     return TrainState(layout, buffers, 0)
 
 
@@ -94,10 +101,12 @@ def _from_rank_zero(arrays: Mapping[str, np.ndarray], mesh: Mesh) -> dict[str, n
     received = {}
     for bucket in assign_group_by_size(data, [False] * len(data)):
         flat = np.concatenate([data[i] for i in bucket])
-        own = _calls.place(
+        own = placement.place(
             np.broadcast_to(flat, (mesh.size, flat.size)), NamedSharding(mesh, SPLIT)
         )
-        _, result = _calls.Call("init", mesh, _calls.on_replicas(first, mesh, SPLIT, WHOLE))(own)
+        _, result = placement.Call("init", mesh, placement.on_replicas(first, mesh, SPLIT, WHOLE))(
+            own
+        )
         ends = np.cumsum([data[i].size for i in bucket])
         for i, piece in zip(bucket, np.split(np.array(result), ends), strict=False):
             received[names[i]] = piece.view(arrays[names[i]].dtype).reshape(arrays[names[i]].shape)

@@ -13,7 +13,8 @@ from absl.testing import parameterized
 from flax import nnx
 
 import jaxdist
-from jaxdist.training import _checkpoint_files, _state
+from jaxdist import steps
+from jaxdist.checkpoints import _files
 from tests.cluster import jobs
 
 FORMAT_1 = pathlib.Path(__file__).parent / "data" / "checkpoint_format_1"
@@ -41,7 +42,7 @@ def train(trainer, state, until):
 
 
 def contents(state):
-    arrays = jax.device_get(_state.to_named(state))
+    arrays = jax.device_get(steps.to_named(state))
     return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
 
 
@@ -177,13 +178,13 @@ class CheckpointsTest(parameterized.TestCase):
         self.assertEqual(contents(checkpoints.restore(self.fresh)), contents(other))
 
     def test_save_returns_before_the_files_are_written(self):
-        release, write = threading.Event(), _checkpoint_files.write
+        release, write = threading.Event(), _files.write
 
         def held(*args):
             self.assertTrue(release.wait(60))
             write(*args)
 
-        with mock.patch.object(_checkpoint_files, "write", held):
+        with mock.patch.object(_files, "write", held):
             with jaxdist.Checkpoints(self.folder) as checkpoints:
                 checkpoints.save(self.fresh)
                 self.assertEqual(self.listing(), [])
@@ -304,6 +305,6 @@ class CheckpointsTest(parameterized.TestCase):
                 trainer.init(new_model())
             )
             self.assertEqual(restored.step, 6)
-            expected = _state.to_named(train(trainer, trainer.init(new_model()), 6))
-            for key, array in _state.to_named(restored).items():
+            expected = steps.to_named(train(trainer, trainer.init(new_model()), 6))
+            for key, array in steps.to_named(restored).items():
                 np.testing.assert_allclose(array, expected[key], atol=1e-5, err_msg=key)

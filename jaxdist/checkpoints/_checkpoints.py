@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxdist import cluster
-from jaxdist.training import _checkpoint_files as files
-from jaxdist.training import _rank_zero, _state
+from jaxdist import cluster, placement
+from jaxdist.checkpoints import _files as files
+from jaxdist.steps import TrainState, from_named, per_replica_names, to_named
 
 _logger = logging.getLogger("jaxdist")
 
@@ -70,17 +70,17 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Waits until the last `save` is on disk. Raises OSError if it could not be written."""
-        _rank_zero.call("writing a checkpoint", self._finish_write)
+        placement.on_rank_zero("writing a checkpoint", self._finish_write)
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, in order. It does not check their bytes."""
         self.wait()
-        return _rank_zero.call(
+        return placement.on_rank_zero(
             "listing checkpoints",
             lambda: sorted({entry.step for entry in files.entries(self.directory)}),
         )
 
-    def save(self, state: _state.TrainState) -> None:
+    def save(self, state: TrainState) -> None:
         """Saves `state` as `state.step`, and then removes all but `keep` checkpoints up to it.
 
         Raises:
@@ -88,17 +88,17 @@ class Checkpoints:
         """
         cluster.require_same("the checkpoint to save", {"step": str(state.step)})
         self.wait()
-        _rank_zero.call("preparing a checkpoint", self._prepare)
-        arrays = _rank_zero.collect(_state.to_named(state))
+        placement.on_rank_zero("preparing a checkpoint", self._prepare)
+        arrays = placement.collect(to_named(state))
         if jax.process_index() == 0:
             executor = concurrent.futures.ThreadPoolExecutor(1, "jaxdist-checkpoint")
-            per_replica = _state.per_replica_names(state)
+            per_replica = per_replica_names(state)
             self._pending = executor.submit(self._write, state.step, arrays, per_replica)
             executor.shutdown(wait=False)
         if not self._depth:
             self.wait()
 
-    def restore(self, state: _state.TrainState, step: int | None = None) -> _state.TrainState:
+    def restore(self, state: TrainState, step: int | None = None) -> TrainState:
         """Returns the newest intact checkpoint, warning of each damaged one that it skips.
 
         Args:
@@ -112,14 +112,14 @@ class Checkpoints:
         """
         self.wait()
         arrays: dict[str, np.ndarray] = {}
-        path = _rank_zero.call("reading a checkpoint", lambda: self._read(step, into=arrays))
-        everywhere = _rank_zero.broadcast(arrays)
+        path = placement.on_rank_zero("reading a checkpoint", lambda: self._read(step, into=arrays))
+        everywhere = placement.broadcast(arrays)
         try:
-            return _state.from_named(state, everywhere)
+            return from_named(state, everywhere)
         except ValueError as error:
             raise ValueError(f"Cannot restore {path}. {error}") from None
 
-    def resume(self, state: _state.TrainState) -> _state.TrainState:
+    def resume(self, state: TrainState) -> TrainState:
         """Like `restore`, but returns `state` itself if nothing has been saved yet.
 
         If there are checkpoints but none is intact, it raises and never starts afresh.

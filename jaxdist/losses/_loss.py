@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.training._statistic import Statistic
+from jaxdist.losses._statistic import Statistic
 
 Sums = dict[str, dict[str, jax.Array]]
 

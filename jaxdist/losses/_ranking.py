@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxdist.training._statistic import Statistic
+from jaxdist.losses._statistic import Statistic
 
 # A pool of bins spans this range of scores at most, and is judged once its rate is known to
 # within this relative standard error.

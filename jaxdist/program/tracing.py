@@ -13,7 +13,7 @@ from jax.extend.core import InconclusiveDimensionOperation, subjaxprs
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
-from jaxdist.program import _mlir, _tree
+from jaxdist.program import mlir, trees
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import InputSpec, Variable, input_variables, is_key, symbols
 
@@ -36,7 +36,7 @@ def is_spec(value: Any) -> bool:
 
 def is_constant(node: Any) -> bool:
     """Whether this part of a spec holds no input."""
-    return not _tree.flatten(node, is_spec, keep_constants=False)[0]
+    return not trees.flatten(node, is_spec, keep_constants=False)[0]
 
 
 def flatten_specs(specs: Any) -> tuple[list[Any], Any]:
@@ -59,10 +59,10 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 def describe_inputs(
     specs: Sequence[Any], parameters: Sequence[str]
-) -> tuple[list[Variable], tuple[tuple[str, _tree.Layout], ...]]:
+) -> tuple[list[Variable], tuple[tuple[str, trees.Layout], ...]]:
     """Returns the inputs that `specs` declare, and each argument that holds one with its layout."""
     names = [*parameters, *(f"input{i}" for i in range(len(parameters), len(specs)))]
-    leaves, layout = _tree.flatten(list(specs), is_spec, keep_constants=False)
+    leaves, layout = trees.flatten(list(specs), is_spec, keep_constants=False)
     given = [InputSpec.from_tensor(leaf) for _, leaf in leaves]
     given = [InputSpec(spec.shape, canonical(spec.dtype), spec.name) for spec in given]
     labels = [
@@ -146,10 +146,10 @@ def _output(path: tuple[str, ...], value: Any, user_sizes: Sequence[str]) -> Var
 
 def describe_outputs(
     result: Any, user_sizes: Sequence[str] = ()
-) -> tuple[list[Any], tuple[Variable, ...], _tree.Layout]:
+) -> tuple[list[Any], tuple[Variable, ...], trees.Layout]:
     """Returns a result's arrays, their variables and their layout."""
     kinds = (*_ARRAYS, jax.ShapeDtypeStruct, int, float, complex)
-    leaves, layout = _tree.flatten(
+    leaves, layout = trees.flatten(
         result, lambda leaf: isinstance(leaf, kinds) or jax.export.is_symbolic_dim(leaf)
     )
     values = [v if isinstance(v, jax.ShapeDtypeStruct) else jnp.asarray(v) for _, v in leaves]
@@ -181,17 +181,17 @@ def trace(
 
     def program(*flat: Any) -> list[Any]:
         values = [
-            _mlir.from_physical(variable.dtype, value)
+            mlir.from_physical(variable.dtype, value)
             for variable, value in zip([*weights, *inputs], flat, strict=True)
         ]
         result = fn(
             dict(zip(variables, values, strict=False)), *fill(specs, values[len(weights) :])
         )
         arrays, *found[:] = describe_outputs(result, user_sizes)
-        return [_mlir.to_physical(array) for array in arrays]
+        return [mlir.to_physical(array) for array in arrays]
 
     # Bare shapes and dtypes: a sharding here would tie the program to today's devices.
-    structs = [_mlir.physical(variable).struct(scope) for variable in (*weights, *inputs)]
+    structs = [mlir.physical(variable).struct(scope) for variable in (*weights, *inputs)]
     try:
         jaxpr = jax.make_jaxpr(program)(*structs)
     except (TypeError, ValueError, IndexError, InconclusiveDimensionOperation) as error:
@@ -216,8 +216,8 @@ def _export(
     module = compat.parse(exported.mlir_module_serialized)
     with module.context:
         if one_device:
-            _mlir.remove_shardings(module)
-        arguments = list(_mlir.main_block(module).arguments)
+            mlir.remove_shardings(module)
+        arguments = list(mlir.main_block(module).arguments)
         for argument, name in zip(reversed(arguments), reversed(names), strict=False):
             argument.set_location(ir.Location.name(name))
         return mlir_probe.serialize(module), exported

@@ -9,29 +9,25 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxdist import _names
+from jaxdist import _names, placement
+from jaxdist.losses import Summary, safe_divide
+from jaxdist.placement import SPLIT, WHOLE, raw
 from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.sync import Exchange, StrategyState
-from jaxdist.sync._exchange import Ledger
-from jaxdist.sync._wrap import learning_rate
-from jaxdist.training import _calls
-from jaxdist.training._gradients import Arrays, Pass, run_pass
-from jaxdist.training._layout import (
+from jaxdist.steps._setup import LossFn, Setup
+from jaxdist.steps.packing import (
     MODEL,
     OPTIMIZER,
-    SPLIT,
     STRATEGY,
-    WHOLE,
     Entry,
     Layout,
     Packer,
-    raw,
+    Update,
+    scaled,
+    strategy_leaves,
     under,
 )
-from jaxdist.training._loss import Summary, safe_divide
-from jaxdist.training._plan import strategy_leaves
-from jaxdist.training._setup import LossFn, Setup
-from jaxdist.training._update import Update, scaled
+from jaxdist.steps.per_replica._gradients import Arrays, Pass, run_pass
+from jaxdist.sync import Exchange, Ledger, StrategyState, learning_rate
 
 _SUMS = "loss and metric sums"
 
@@ -56,7 +52,7 @@ class TrainStep:
     def __init__(self, setup: Setup, layout: Layout) -> None:
         self._setup, self.layout = setup, layout
         report = SPLIT if setup.strategy.local else WHOLE
-        self.spmd = _calls.on_replicas(
+        self.spmd = placement.on_replicas(
             self._step, layout.mesh, (layout.specs, SPLIT, SPLIT), (report, layout.specs)
         )
 
@@ -193,6 +189,6 @@ class EvalStep:
             flat, unravel = ravel_pytree(result.sums)
             return unravel(lax.psum(flat, REPLICA_AXIS))
 
-        self.spmd = _calls.on_replicas(
+        self.spmd = placement.on_replicas(
             step, layout.mesh, (layout.specs, SPLIT, SPLIT, WHOLE), WHOLE
         )

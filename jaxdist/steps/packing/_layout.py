@@ -18,24 +18,13 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdist import _names
+from jaxdist.placement import SPLIT, WHOLE, is_key, raw
 from jaxdist.replicas import REPLICA_AXIS
 
 # The prefixes of a state's names. Checkpoints store these names.
 MODEL = "model/"
 OPTIMIZER = "optimizer/"
 STRATEGY = "strategy/"
-
-WHOLE = PartitionSpec()
-SPLIT = PartitionSpec(REPLICA_AXIS)
-
-
-def is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def raw(array: Any) -> Any:
-    """Returns the array, or the integers of a random key."""
-    return jax.random.key_data(array) if is_key(array) else array
 
 
 def under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:

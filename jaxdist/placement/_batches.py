@@ -14,8 +14,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxdist import _names, cluster
-from jaxdist.training import _calls
-from jaxdist.training._layout import SPLIT, is_key
+from jaxdist.placement import _calls
+from jaxdist.placement._arrays import SPLIT, is_key
 
 
 def narrowed(label: str, leaf: Any) -> np.ndarray:

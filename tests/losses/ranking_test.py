@@ -9,7 +9,7 @@ import optax
 from absl.testing import absltest, parameterized
 
 import jaxdist
-from jaxdist.training import _ranking
+from jaxdist.losses import _ranking
 
 
 def exact_auc(scores, labels, weights=None):

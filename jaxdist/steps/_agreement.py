@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdist import placement
+from jaxdist.placement import WHOLE, raw
 from jaxdist.replicas import REPLICA_AXIS
+from jaxdist.steps._state import TrainState, live_buffers
+from jaxdist.steps.packing import MODEL, Layout, Packer
 from jaxdist.sync import Exchange
-from jaxdist.training import _calls
-from jaxdist.training._layout import MODEL, WHOLE, Layout, Packer, raw
-from jaxdist.training._state import TrainState, live_buffers
 
 
 def _fingerprint(array: jax.Array) -> jax.Array:
@@ -29,14 +30,14 @@ def _model_names(layout: Layout) -> list[str]:
 
 
 @functools.lru_cache(maxsize=8)
-def _fingerprinter(layout: Layout) -> _calls.Call:
+def _fingerprinter(layout: Layout) -> placement.Call:
     def fingerprints(buffers: Sequence[jax.Array]) -> jax.Array:
         values = Packer(layout).unpack_all(buffers)
         own = jnp.array([_fingerprint(values[name]) for name in _model_names(layout)])
         return lax.all_gather(own, REPLICA_AXIS)
 
-    spmd = _calls.on_replicas(fingerprints, layout.mesh, (layout.specs,), WHOLE)
-    return _calls.Call("comparing replicas", layout.mesh, spmd)
+    spmd = placement.on_replicas(fingerprints, layout.mesh, (layout.specs,), WHOLE)
+    return placement.Call("comparing replicas", layout.mesh, spmd)
 
 
 def differing(state: TrainState) -> dict[str, list[int]]:
@@ -50,7 +51,7 @@ def differing(state: TrainState) -> dict[str, list[int]]:
 
 
 @functools.lru_cache(maxsize=8)
-def _averager(layout: Layout, names: tuple[str, ...]) -> tuple[_calls.Call, list[int]]:
+def _averager(layout: Layout, names: tuple[str, ...]) -> tuple[placement.Call, list[int]]:
     chosen = set(names)
     touched = [i for i, b in enumerate(layout.buffers) if any(e.name in chosen for e in b.entries)]
 
@@ -64,8 +65,8 @@ def _averager(layout: Layout, names: tuple[str, ...]) -> tuple[_calls.Call, list
         return jnp.zeros(()), [packed[i] for i in touched]
 
     out_specs = (WHOLE, [layout.specs[i] for i in touched])
-    spmd = _calls.on_replicas(average, layout.mesh, (layout.specs,), out_specs)
-    return _calls.Call("synchronize", layout.mesh, spmd), touched
+    spmd = placement.on_replicas(average, layout.mesh, (layout.specs,), out_specs)
+    return placement.Call("synchronize", layout.mesh, spmd), touched
 
 
 def averaged(state: TrainState) -> TrainState:

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import _names, cluster
-from jaxdist.training import _logs
-from jaxdist.training._batches import LocalBatch
-from jaxdist.training._checkpoints import Checkpoints
-from jaxdist.training._meter import ADVICE, Meter
-from jaxdist.training._state import TrainState
-from jaxdist.training._trainer import DataParallel
+from jaxdist.checkpoints import Checkpoints
+from jaxdist.loop import _logs
+from jaxdist.loop._meter import ADVICE, Meter
+from jaxdist.placement import LocalBatch
+from jaxdist.steps import TrainState
+from jaxdist.training import DataParallel
 
 _logger = logging.getLogger("jaxdist")
 

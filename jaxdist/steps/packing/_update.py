@@ -11,8 +11,16 @@ from jax import lax
 from jaxdist import _names
 from jaxdist._compat import tracing
 from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.training._elementwise import Analysis, Formula, Role
-from jaxdist.training._layout import MODEL, OPTIMIZER, Group, Packer, Placement, own_slice, under
+from jaxdist.steps.packing._elementwise import Analysis, Formula, Role
+from jaxdist.steps.packing._layout import (
+    MODEL,
+    OPTIMIZER,
+    Group,
+    Packer,
+    Placement,
+    own_slice,
+    under,
+)
 
 _GRAD, _PARAM = "grad", "param"
 

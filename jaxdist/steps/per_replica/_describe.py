@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdist.training._batches import Rows, count_table
-from jaxdist.training._layout import MODEL, Layout, Placement, raw, under
-from jaxdist.training._plan import plan_layout
-from jaxdist.training._setup import Setup
-from jaxdist.training._state import split_buffers
-from jaxdist.training._step import TrainStep
+from jaxdist.placement import Rows, count_table, raw
+from jaxdist.steps._named import split_buffers
+from jaxdist.steps._setup import Setup
+from jaxdist.steps.packing import MODEL, Layout, Placement, plan_layout, under
+from jaxdist.steps.per_replica._step import TrainStep
 
 
 def named_step(

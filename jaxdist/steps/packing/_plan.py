@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist import _names
-from jaxdist.sync import StrategyState, assign_group_by_size
-from jaxdist.training._layout import (
+from jaxdist.steps._setup import Setup
+from jaxdist.steps.packing._layout import (
     MODEL,
     OPTIMIZER,
     STRATEGY,
@@ -19,8 +19,8 @@ from jaxdist.training._layout import (
     Layout,
     Placement,
 )
-from jaxdist.training._setup import Setup
-from jaxdist.training._update import Update
+from jaxdist.steps.packing._update import Update
+from jaxdist.sync import StrategyState, assign_group_by_size
 
 # A packed weight is copied out at every step. Above this size that costs more than it saves.
 _SMALL_BYTES = 2**17

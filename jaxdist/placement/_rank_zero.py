@@ -10,13 +10,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdist import cluster
-from jaxdist.training import _calls
-from jaxdist.training._checkpoint_files import as_bytes
+from jaxdist.placement import _calls
 
 _CHUNK_WORDS = 1 << 22  # Bounds the device memory that a broadcast takes to 16 MiB.
 
 
-def call(what: str, fn: Callable[[], Any]) -> Any:
+def on_rank_zero(what: str, fn: Callable[[], Any]) -> Any:
     """Returns rank 0's `fn()`, a JSON value, on all ranks. All raise its ValueError or OSError."""
     result, error, failure = None, None, None
     if jax.process_index() == 0:
@@ -50,15 +49,15 @@ def broadcast(arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
     """Returns rank 0's arrays on all ranks, bit for bit."""
     if jax.process_count() == 1:
         return arrays
-    layout = call(
+    layout = on_rank_zero(
         "listing a checkpoint", lambda: [(n, a.shape, a.dtype.name) for n, a in arrays.items()]
     )
     sizes = [int(np.prod(shape)) * jnp.dtype(dtype).itemsize for _, shape, dtype in layout]
     chunk = min(_CHUNK_WORDS, sum(sizes) // 4 + 1)
     words = np.zeros((sum(sizes) // (4 * chunk) + 1, 1, chunk), np.uint32)
-    views = np.split(as_bytes(words), np.cumsum(sizes))
+    views = np.split(words.reshape(-1).view(np.uint8), np.cumsum(sizes))
     for view, array in zip(views, arrays.values(), strict=False):  # Only rank 0 has any.
-        view[:] = as_bytes(array)
+        view[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
     devices = [jax.local_devices(rank)[0] for rank in range(jax.process_count())]
     mesh = Mesh(np.array(devices), ("rank",))

@@ -11,10 +11,11 @@ from jax.extend import core
 
 from jaxdist import _names, program
 from jaxdist._compat import tracing
+from jaxdist.losses import Loss, Summary, Sums, summarize
+from jaxdist.placement import is_key
 from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.training._layout import Layout, is_key
-from jaxdist.training._loss import Loss, Summary, Sums, summarize
-from jaxdist.training._setup import LossFn
+from jaxdist.steps._setup import LossFn
+from jaxdist.steps.packing import Layout
 
 Arrays = dict[str, jax.Array]
 
