@@ -7,6 +7,9 @@ from typing import Any
 
 import jax
 from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import dispatch as _dispatch
+from jax._src.export import _export
 from jax.extend import mlir as _extend_mlir
 from jax.extend.mlir import ir as _ir
 from jax.interpreters import mlir as _mlir
@@ -15,6 +18,14 @@ from jax.interpreters import partial_eval as _partial_eval
 ir: Any = _ir  # The bindings' stubs know nothing of their automatic downcasts.
 
 _CALLING_CONVENTION = 10
+
+# `Exported.call` under another name. JAX commits the results of its own primitive to a device, so
+# a call that is fed the result of an earlier one, as each step of decoding is, would compile again.
+_call_program = _core.Primitive("call_program")
+_call_program.multiple_results = True
+_call_program.def_effectful_abstract_eval(_export.call_exported_p.abstract_eval)
+_call_program.def_impl(functools.partial(_dispatch.apply_primitive, _call_program))
+_mlir.register_lowering(_call_program, _export._call_exported_lowering)
 
 
 def parse(code: bytes, context: Any = None) -> Any:
@@ -53,6 +64,11 @@ def eliminate_dead_code(
         return jax.core.eval_jaxpr(live, closed.consts, *args)
 
     return program, used
+
+
+def runs_eagerly() -> bool:
+    """Whether the caller is outside of `jit`, `grad`, `vmap` and all other transformations."""
+    return _core.trace_state_clean()
 
 
 def constraints_of(scope: Any) -> tuple[str, ...]:
@@ -107,7 +123,7 @@ def as_function(
         kept: The positions of the arguments that `main` takes, if not all.
     """
     no_inputs, no_outputs = (None,) * len(inputs), (None,) * len(outputs)
-    return dataclasses.replace(
+    exported = dataclasses.replace(
         _blank_exported(),
         fun_name="program",
         in_tree=jax.tree.structure(((0,) * len(inputs), {})),
@@ -124,5 +140,5 @@ def as_function(
         mlir_module_serialized=code,
         module_kept_var_idx=tuple(range(len(inputs)) if kept is None else kept),
         uses_global_constants=needs_refinement,
-        _get_vjp=None,  # The blank's would give zeros.
-    ).call
+    )
+    return lambda *args: _call_program.bind(*args, exported=exported)

@@ -29,6 +29,11 @@ def define_depth(flags: absl_flags.FlagValues) -> None:
     )
 
 
+def define_function(flags: absl_flags.FlagValues) -> None:
+    text = "Which function to use, of a bundle that has several."
+    absl_flags.DEFINE_string("function", None, text, flag_values=flags)
+
+
 def define_program(flags: absl_flags.FlagValues) -> None:
     text = "A program file to use in place of the bundle's own."
     absl_flags.DEFINE_string("program", None, text, flag_values=flags)
@@ -50,13 +55,13 @@ def sizes(flags: absl_flags.FlagValues) -> dict[str, int]:
     return {name: int(size) for name, _, size in pairs}
 
 
-def load_with_devices(path: str) -> "Program":
+def load_with_devices(path: str, function: str | None = None) -> "Program":
     """Opens a program, and gives JAX as many CPU devices as it runs on."""
     import jax
 
     from jaxdist.program import load_program
 
-    program = load_program(path)
+    program = load_program(path, function=function)
     if 1 < program.num_devices <= _MAX_CPU_DEVICES:
         with contextlib.suppress(RuntimeError):  # JAX has started, with devices of its own.
             jax.config.update("jax_num_cpu_devices", program.num_devices)

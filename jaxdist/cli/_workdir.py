@@ -16,6 +16,7 @@ PROGRAM = "train_program.mlirbc"
 SUMMARY = "summary.json"
 
 _FORMAT = 1
+_MAX_MEBIBYTES = 1
 _ELSEWHERE = "choose another --workdir."
 
 
@@ -27,8 +28,13 @@ def write_json(path: pathlib.Path, value: Any) -> None:
 
 
 def _saved_settings(path: pathlib.Path) -> dict[str, Any]:
+    from jaxdist.program import read_json
+
     try:
-        config = json.loads(path.read_bytes())
+        config = read_json(path, _MAX_MEBIBYTES)
+    except ValueError as error:
+        raise ValueError(f"{error} Restore it, or {_ELSEWHERE}") from None
+    try:
         if config["format"] <= _FORMAT:
             return dict(config["settings"])
     except (ValueError, KeyError, TypeError):

@@ -1,99 +1,111 @@
-"""Replaces a bundle's folder in one step, so that a failed or killed save loses nothing."""
+"""Replaces a bundle's files as one step, so that a failed or killed save loses nothing.
+
+The new files are written in a hidden folder. Renaming that to `bundles.INCOMING` is the step:
+readers prefer what is there, so the files can then move into place one by one. The bundle's own
+folder stays, and so does all else in it, such as a log that is being written.
+"""
 
 import contextlib
-import ctypes
+import errno
 import os
 import pathlib
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Iterator
 
-from jaxdist.program import bundles
+from jaxdist.program import bundles, local_path
 
-_FILES = (bundles.MANIFEST, bundles.PROGRAM, bundles.WEIGHTS)
 _ABANDONED_SECONDS = 24 * 3600
-_AT_FDCWD = -100
-_EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
+_OCCUPIED = (errno.ENOTEMPTY, errno.EEXIST)
+
+
+def _staging_prefix(folder: pathlib.Path) -> str:
+    return f".{folder.name}.saving-"
 
 
 def destination(path: str | os.PathLike[str]) -> pathlib.Path:
     """Returns the folder to write, having checked that it is absent, empty or a bundle."""
     if not os.fspath(path):
         raise ValueError("The path is empty. Give the folder to write, such as 'model'.")
-    folder = pathlib.Path(path).resolve()
-    if folder.exists() and not (
-        folder.is_dir() and (bundles.is_bundle(folder) or not any(folder.iterdir()))
-    ):
-        raise FileExistsError(
-            f"{path} exists and is not a bundle, so it was left alone. Remove it, or save to a "
-            "new folder."
-        )
-    if folder == pathlib.Path.cwd().resolve():
-        raise ValueError(f"Saving replaces {path}, the working folder. Save to a folder inside it.")
-    return folder
+    folder = local_path(path).resolve()
+    if not folder.exists():
+        return folder
+    if folder.is_dir():
+        names = (entry.name for entry in folder.iterdir())
+        if all(name.startswith(_staging_prefix(folder)) for name in names):
+            return folder
+        if bundles.own_files(folder):
+            return folder
+    raise FileExistsError(
+        f"{path} exists and is not a bundle, so it was left alone. Remove it, or save to a new "
+        "folder."
+    )
 
 
-def _exchange(a: pathlib.Path, b: pathlib.Path) -> bool:
-    """Swaps two folders atomically, or returns False where the system cannot."""
-    libc = ctypes.CDLL(None) if sys.platform in ("linux", "darwin") else None
-    if libc is not None and hasattr(libc, "renameat2"):
-        return libc.renameat2(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _EXCHANGE) == 0
-    if libc is not None and hasattr(libc, "renamex_np"):
-        return libc.renamex_np(bytes(a), bytes(b), _EXCHANGE) == 0
-    return False
+def _remove_abandoned(place: pathlib.Path, prefix: str) -> None:
+    with contextlib.suppress(OSError):
+        for other in place.iterdir():
+            age = time.time() - other.stat().st_ctime if other.name.startswith(prefix) else 0
+            if age > _ABANDONED_SECONDS:
+                shutil.rmtree(other)
+
+
+def _renamed(staging: pathlib.Path, target: pathlib.Path) -> bool:
+    """Renames a folder, or returns False if another that has files is in the way."""
+    try:
+        staging.rename(target)
+    except OSError as error:
+        if error.errno not in _OCCUPIED:
+            raise
+        return False
+    return True
+
+
+def _move_in(folder: pathlib.Path) -> None:
+    """Completes the save whose files are incoming: this one, a killed one or a concurrent one."""
+    incoming = folder / bundles.INCOMING
+    if incoming.is_symlink():
+        raise FileExistsError(f"{incoming} is a link, and save needs its name. Remove it.")
+    with contextlib.suppress(FileNotFoundError):
+        for file in list(incoming.iterdir()):
+            with contextlib.suppress(FileNotFoundError):
+                file.replace(folder / file.name)
+    with contextlib.suppress(OSError):  # The next save's files may be in it already.
+        incoming.rmdir()
 
 
 def _install(staging: pathlib.Path, folder: pathlib.Path) -> None:
-    """Moves `staging` to `folder`, and the older bundle, if any, to `staging`."""
-    older = bundles.set_aside(folder)
-    if not folder.exists() and bundles.is_bundle(older):  # A save was killed between renames.
-        older.rename(folder)
-    try:
-        staging.rename(folder)
+    if not folder.exists() and _renamed(staging, folder):
         return
-    except OSError:
-        if not destination(folder).exists():
-            raise
-    # What the user keeps beside the model, such as a tokenizer, stays.
-    shutil.copytree(
-        folder,
-        staging,
-        symlinks=True,
-        ignore=lambda at, _: _FILES if at == str(folder) else (),
-        dirs_exist_ok=True,
-    )
-    if _exchange(staging, folder):
-        return
-    if bundles.is_bundle(older):
-        shutil.rmtree(older)
-    folder.rename(older)
-    try:
-        staging.rename(folder)
-    except BaseException:
-        older.rename(folder)
-        raise
-    older.rename(staging)
+    older = bundles.own_files(destination(folder))
+    for file in staging.glob("program.*.mlirbc"):
+        if file.name not in older and (folder / file.name).exists():
+            raise FileExistsError(
+                f"{folder / file.name} is not part of the bundle, and save needs its name. Move it."
+            )
+    while not _renamed(staging, folder / bundles.INCOMING):
+        _move_in(folder)
+    _move_in(folder)
+    for name in older - bundles.own_files(folder):  # Functions that the bundle no longer has.
+        (folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def replacing(folder: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Yields an empty folder, which becomes `folder` if the block succeeds."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{folder.name}.saving-"
-    for other in folder.parent.iterdir():
-        with contextlib.suppress(OSError):
-            age = time.time() - other.stat().st_ctime if other.name.startswith(prefix) else 0
-            if age > _ABANDONED_SECONDS:
-                shutil.rmtree(other)
-    staging = folder.with_name(prefix + uuid.uuid4().hex[:8])
-    staging.mkdir()
+    """Yields an empty folder, whose files become the bundle `folder` if the block succeeds."""
+    if not folder.exists() and bundles.own_files(bundles.set_aside(folder)):
+        bundles.set_aside(folder).rename(folder)
+    prefix = _staging_prefix(folder)
+    for place in (folder, folder.parent):
+        _remove_abandoned(place, prefix)
+    # Inside the folder if it exists, because it may be a file system of its own.
+    staging = (folder if folder.exists() else folder.parent) / (prefix + uuid.uuid4().hex[:8])
+    staging.mkdir(parents=True)
     try:
         yield staging
-        for name in _FILES:
-            shutil.copymode(staging / bundles.MANIFEST, staging / name)  # safetensors hides its.
-            with (staging / name).open("rb+") as file:
+        for path in staging.iterdir():
+            with path.open("rb+") as file:
                 os.fsync(file.fileno())
         _install(staging, folder)
     finally:

@@ -1,37 +1,47 @@
-"""`load`: turns a bundle into a model that can be called."""
+"""A bundle's functions as things to call, over one copy of the weights and the state."""
 
-import contextlib
-import dataclasses
-import os
-import pathlib
-from collections.abc import Mapping
+import threading
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxdist.export import _weights
-from jaxdist.program import (
-    InputSpec,
-    Program,
-    Signature,
-    as_program,
-    bundle_program,
-    bundles,
-    check_signature,
-    difference,
-    mlir,
-    trees,
-)
+import jax
+
+from jaxdist._compat import export as compat
+from jaxdist.export._variables import Variables
+from jaxdist.program import InputSpec, Program, bundles, mlir, precision, trees
 
 
-class LoadedModel:
-    """A bundle's program and weights. `load` makes one.
+class _Store:
+    """The arrays as they were saved, and the state as calls have left it."""
 
-    A call takes the inputs by position or by name, and compiles once for each set of shapes. It
-    works inside `jax.jit`, and can be differentiated once.
+    def __init__(self, saved: Variables, programs: Collection[Program]) -> None:
+        self.saved, self.lock = saved, threading.Lock()
+        self._stateful = {v.name: v for p in programs for v in p.weights if v.name in p.state}
+        self.state = self.copies(saved)
+
+    def copies(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the state in `arrays` in new memory, since a call overwrites what it is given."""
+        with precision(list(self._stateful.values()))(), jax.ensure_compile_time_eval():
+            return {name: arrays[name].copy() for name in self._stateful}
+
+
+class LoadedFunction:
+    """One function of a loaded model, such as `loaded.decode`.
+
+    A call takes the inputs by position or by name, and compiles once for each set of shapes.
+    Unless it uses state, it works inside `jax.jit`, and can be differentiated once.
     """
 
-    def __init__(self, program: Program, variables: Mapping[str, Any]) -> None:
-        self._program, self._variables = program, dict(variables)
-        self._weights = [mlir.to_physical(variables[weight.name]) for weight in program.weights]
+    def __init__(self, program: Program, store: _Store, donate: Collection[str]) -> None:
+        self._program, self._signature, self._store = program, program._signature, store
+        self._donated = donated_inputs(program, donate)
+        names = [weight.name for weight in program.weights]
+        self._weights = [
+            None if name in store.state else mlir.to_physical(store.saved[name]) for name in names
+        ]
+        # State that only the model's other functions change.
+        self._read = {i: n for i, n in enumerate(names) if n in store.state.keys() - program.state}
+        self._flat: Any = None
 
     @property
     def program(self) -> Program:
@@ -39,81 +49,142 @@ class LoadedModel:
         return self._program
 
     @property
-    def variables(self) -> dict[str, Any]:
-        """A new dict from each weight's name to its array. `apply` runs the model with others."""
-        return dict(self._variables)
+    def input_spec(self) -> list[Any]:
+        """An entry for each argument of a call: an `InputSpec`, or a list or dict of them."""
+        specs = [InputSpec.from_tensor(variable) for variable in self._program.inputs]
+        return [trees.builder(layout)(specs) for _, layout in self._signature.arguments]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        runner, inputs = self._program._runner, self._signature.bind(args, kwargs)
+        if self._signature.state or self._read:
+            return runner.nest(self._with_state(inputs))
+        if self._donated:
+            return runner.nest(self._in_place(self._weights, [], inputs))
+        return runner.nest(runner.flat(self._weights, inputs))
+
+    def _in_place(self, weights: list[Any], state: list[Any], inputs: list[Any]) -> list[Any]:
+        self._flat = self._flat or self._program._runner.in_place(self._donated)
+        return self._flat((weights, state), inputs)
+
+    def _with_state(self, inputs: list[Any]) -> list[Any]:
+        store, names = self._store, self._signature.state
+        if not compat.runs_eagerly():
+            raise TypeError(
+                "This function uses state, which a call inside jit, grad or vmap would leave "
+                "behind. Pass the state along yourself, with .apply(variables, ...)."
+            )
+        with store.lock:
+            weights = self._weights.copy()
+            for i, name in self._read.items():
+                weights[i] = store.state[name]
+            outputs = self._in_place(weights, [store.state[name] for name in names], inputs)
+            store.state.update(zip(names, outputs[self._signature.results :], strict=True))
+        return outputs
+
+    def apply(self, variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the function with other weights. To fine-tune, differentiate this in `variables`.
+
+        Only parameters get a gradient. Nothing is changed or donated, so a function that changes
+        state returns a pair: its result, and the variables for the next call.
+        """
+        names = [weight.name for weight in self._program.weights]
+        weights = dict(zip(names, self._program._runner.weights(variables), strict=True))
+        known = variables if isinstance(variables, Variables) else self._store.saved
+        for name in weights.keys() - known._parameter_names:
+            if isinstance(weights[name], jax.core.Tracer):
+                weights[name] = jax.lax.stop_gradient(weights[name])
+        result = self._program.apply(weights, *args, **kwargs)
+        if not self._signature.state:
+            return result
+        given = {name: variables[name] for name in known if name in variables}
+        return result[0], known | given | result[1]
+
+    def __repr__(self) -> str:
+        return repr(self._program).replace("Program", "LoadedFunction", 1)
+
+
+def donated_inputs(program: Program, names: Collection[str]) -> list[int]:
+    """Returns the positions of the inputs that have one of the names, or whose argument has."""
+    inputs = {i for i, variable in enumerate(program.inputs) if variable.name in names}
+    positions = range(len(program.inputs))
+    for name, layout in program._signature.arguments:
+        if name in names:
+            inputs.update(jax.tree.leaves(trees.builder(layout)(positions)))
+    return sorted(inputs)
+
+
+class LoadedModel:
+    """A bundle's functions and weights. `load` makes one.
+
+    Each function that was saved with `functions=` is an attribute: a `LoadedFunction`. A call,
+    `apply`, `program` and `input_spec` are those of the only function, or else of `__call__`.
+    """
+
+    def __init__(
+        self, programs: Mapping[str, Program], variables: Variables, donate: Collection[str] = ()
+    ) -> None:
+        self._store = _Store(variables, programs.values())
+        self._functions = {
+            name: LoadedFunction(program, self._store, donate) for name, program in programs.items()
+        }
+        only = next(iter(programs)) if len(programs) == 1 else bundles.CALL
+        self._default = self._functions.get(only)
+
+    @property
+    def functions(self) -> dict[str, LoadedFunction]:
+        """The functions by name. A model that was saved without `functions=` has `__call__`."""
+        return dict(self._functions)
+
+    def function(self, name: str | None = None) -> LoadedFunction:
+        """Returns the function of this name, or the one that a plain call runs."""
+        found = self._default if name is None else self._functions.get(name)
+        if found is None:
+            problem = "has several functions" if name is None else f"has no function {name!r}"
+            first = next(iter(self._functions))
+            raise ValueError(
+                f"The model {problem}. Choose one of {list(self._functions)}, as in loaded.{first}."
+            )
+        return found
+
+    def __getattr__(self, name: str) -> LoadedFunction:
+        functions = vars(self).get("_functions", {})
+        if name not in functions:
+            raise AttributeError(f"The model has no {name!r}. Its functions are {list(functions)}.")
+        return functions[name]
+
+    @property
+    def program(self) -> Program:
+        """The program that a call runs."""
+        return self.function().program
+
+    @property
+    def variables(self) -> Variables:
+        """A new dict from each weight's name to its array, with the state as it is now."""
+        with self._store.lock:
+            return self._store.saved | self._store.copies(self._store.state)
 
     @property
     def input_spec(self) -> list[Any]:
         """An entry for each argument of a call: an `InputSpec`, or a list or dict of them."""
-        specs = [InputSpec.from_tensor(variable) for variable in self._program.inputs]
-        return [trees.builder(layout)(specs) for _, layout in self._program._signature.arguments]
+        return self.function().input_spec
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._program._runner(self._weights, args, kwargs)
+        return (self._default or self.function())(*args, **kwargs)
 
     def apply(self, variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the model with other weights. To fine-tune it, differentiate this in `variables`."""
-        return self._program.apply(variables, *args, **kwargs)
+        """Runs the model with other weights, as `LoadedFunction.apply` does."""
+        return self.function().apply(variables, *args, **kwargs)
+
+    def reset(self) -> None:
+        """Sets the state back to what was saved."""
+        with self._store.lock:
+            self._store.state = self._store.copies(self._store.saved)
 
     def eval(self) -> "LoadedModel":
         """Returns this model, which was saved in eval mode."""
         return self
 
     def __repr__(self) -> str:
-        return repr(self._program).replace("Program", "LoadedModel", 1)
-
-
-def _with_names(program: Program, stored: Signature) -> Program:
-    """Gives a program without names the bundle's, if its first arguments are the weights."""
-    if program._signature.named or program.platforms:
-        return program
-    with contextlib.suppress(ValueError):
-        check_signature(program._parse(), stored)
-        return Program(program._code, stored)
-    count = len(stored.weights)
-    leading, inputs = program.inputs[:count], program.inputs[count:]
-    if len(leading) < count or any(map(difference, leading, map(mlir.physical, stored.weights))):
-        return program
-    arguments = tuple((variable.name, i) for i, variable in enumerate(inputs))
-    signature = dataclasses.replace(
-        program._signature, weights=stored.weights, inputs=inputs, arguments=arguments, named=True
-    )
-    return Program(program._code, signature)
-
-
-def chosen_program(manifest: bundles.Manifest, program: Any) -> Program:
-    """Returns the bundle's own program, or the one given in its place."""
-    if program is None:
-        return bundle_program(manifest)
-    return _with_names(as_program(program), manifest.signature)
-
-
-def load(
-    path: str | os.PathLike[str], *, program: Program | str | os.PathLike[str] | None = None
-) -> LoadedModel:
-    """Opens a bundle. A program is code: run one only if you trust its source.
-
-    The weights and specs can be read even where this JAX cannot run the program.
-
-    Args:
-        path: The folder that `save` wrote.
-        program: Another program to run over the bundle's weights, such as its own after an edit.
-            It has no gradient.
-
-    Raises:
-        FileNotFoundError: There is nothing at `path`.
-        ValueError: A file is missing, truncated or altered, the format is newer than this
-            jaxdist, or the weights do not fit `program`.
-    """
-    manifest = bundles.read(pathlib.Path(path))
-    chosen = chosen_program(manifest, program)
-    before = bundles.member(manifest.directory, bundles.WEIGHTS).stat()
-    weights_path = manifest.verified(bundles.WEIGHTS)
-    stored = _weights.read_weights(weights_path)
-    if not os.path.samestat(before, weights_path.stat()):
-        raise ValueError(f"{path} was replaced while it was being read. Load it again.")
-    if problems := _weights.mismatches(chosen.weights, stored):
-        lines = "".join(f"\n  {name!r}: {problem}" for name, problem in problems.items())
-        raise ValueError(f"The weights of {path} do not fit the program:{lines}")
-    return LoadedModel(chosen, {v.name: stored[v.name] for v in manifest.signature.weights})
+        if list(self._functions) == [bundles.CALL]:
+            return repr(self.program).replace("Program", "LoadedModel", 1)
+        return f"<LoadedModel with the functions {', '.join(self._functions)}>"

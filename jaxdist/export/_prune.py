@@ -1,7 +1,8 @@
 """Narrows a traced model to some of its outputs and inputs."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -109,39 +110,41 @@ def _carriers(signature: Signature, kept: list[int], needed: set[str]) -> list[i
 
 
 def _result_layout(signature: Signature, outputs: list[int]) -> trees.Layout:
-    if outputs == list(range(len(signature.outputs))):
+    if outputs == list(range(signature.results)):
         return signature.result
     if len(outputs) > 1 and signature.result["kind"] not in ("list", "tuple"):
         return trees.select(signature.result, outputs)
     return trees.sequence(len(outputs))
 
 
-def prune(
-    traced: tracing.Traced, output_spec: Any, input_names: Any, offered: list[int] | None
-) -> tracing.Traced:
-    """Keeps the chosen outputs, and only the operations, weights and inputs that they need.
+def _narrowed(
+    traced: tracing.Traced, outputs: list[int], keep: Sequence[bool]
+) -> tuple[Any, list[bool]]:
+    """Returns the jaxpr of these outputs, and which arguments it takes: those it reads or keeps."""
+    wanted = [i in outputs for i in range(len(traced.signature.outputs))]
+    live, used = compat.eliminate_dead_code(traced.jaxpr, wanted, keep)
+
+    def program(*args: Any) -> list[Any]:
+        results = dict(zip(sorted(outputs), live(*args), strict=True))
+        return [results[i] for i in outputs]
+
+    structs = tracing.structs_of(traced.jaxpr.in_avals)
+    return jax.make_jaxpr(program)(*itertools.compress(structs, used)), used
+
+
+def kept_inputs(
+    traced: tracing.Traced, outputs: list[int], input_names: Any, offered: list[int] | None
+) -> list[int]:
+    """Returns the positions of the inputs that were chosen, or else that the outputs need.
 
     Args:
         traced: The whole model.
-        output_spec: The outputs to keep, or None for all.
+        outputs: The positions of the outputs to keep.
         input_names: The inputs to keep, needed or not, or None.
         offered: The positions of the inputs that the spec given to `save` has, or None for all.
     """
     signature, count = traced.signature, len(traced.signature.weights)
-    outputs = output_positions(output_spec, signature.outputs, "output_spec")
-    structs = tracing.structs_of(traced.jaxpr.in_avals)
-
-    def narrowed(keep: Sequence[bool]) -> tuple[Any, list[bool]]:
-        wanted = [i in outputs for i in range(len(signature.outputs))]
-        live, used = compat.eliminate_dead_code(traced.jaxpr, wanted, keep)
-
-        def program(*args: Any) -> list[Any]:
-            results = dict(zip(sorted(outputs), live(*args), strict=True))
-            return [results[i] for i in outputs]
-
-        return jax.make_jaxpr(program)(*(s for s, u in zip(structs, used, strict=True) if u)), used
-
-    jaxpr, used = narrowed([False] * len(structs))
+    jaxpr, used = _narrowed(traced, outputs, [False] * len(traced.jaxpr.in_avals))
     needed = [i for i in range(len(signature.inputs)) if used[count + i]]
     chosen = offered
     if input_names is not None:
@@ -156,8 +159,19 @@ def prune(
             f"The outputs {[signature.outputs[i].name for i in outputs]} need the inputs {lost}, "
             "for their values or sizes. Keep those inputs, or drop the outputs that need them."
         )
-    inputs = sorted(set(needed if chosen is None else chosen))
-    jaxpr, used = narrowed([*[False] * count, *(i in inputs for i in range(len(signature.inputs)))])
+    return sorted(set(needed if chosen is None else chosen))
+
+
+def prune(
+    traced: tracing.Traced, inputs: Sequence[int], results: list[int], state: Collection[str]
+) -> tracing.Traced:
+    """Keeps these inputs, results and state, and only the operations and weights that they need."""
+    signature = traced.signature
+    outputs = [*results, *traced.state_outputs(state)]
+    changed = tuple(name for name in signature.state if name in state)
+    keep = [weight.name in changed for weight in signature.weights]
+    keep += [i in inputs for i in range(len(signature.inputs))]
+    jaxpr, used = _narrowed(traced, outputs, keep)
 
     known = _sized_by(signature.inputs, inputs)
     constraints = tuple(c for c in signature.constraints if known.issuperset(symbols([c])))
@@ -165,11 +179,12 @@ def prune(
     arguments = ((name, trees.select(layout, inputs)) for name, layout in signature.arguments)
     signature = dataclasses.replace(
         signature,
-        weights=tuple(v for v, keep in zip(signature.weights, used, strict=False) if keep),
+        weights=tuple(itertools.compress(signature.weights, used)),
         inputs=tuple(signature.inputs[i] for i in inputs),
         outputs=tuple(signature.outputs[i] for i in outputs),
         arguments=tuple((name, layout) for name, layout in arguments if layout is not None),
-        result=_result_layout(signature, outputs),
+        result=_result_layout(signature, results),
         constraints=constraints,
+        state=changed,
     )
     return tracing.Traced(jaxpr, signature, traced.scope)

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from jaxdist import _names
-from jaxdist.export import _constants
-from jaxdist.export._loaded import LoadedModel
+from jaxdist.export import _constants, _state
+from jaxdist.export._loaded import LoadedFunction, LoadedModel
 from jaxdist.program import Program, Variable, check_shapes, conform, module_scopes, tracing, trees
 
 _OMITTED = object()
@@ -101,12 +101,12 @@ class StaticFunction:
     @property
     def jaxpr(self) -> Any:
         """The model as it is now, traced for the spec or else for the latest call."""
-        return self._trace()[0].jaxpr
+        return self._trace().jaxpr
 
     @property
     def program(self) -> Program:
         """The model as it is now, lowered for the spec or else for the latest call."""
-        traced, _ = self._trace()
+        traced = self._trace()
         return Program(*tracing.lower(traced, None), jaxpr=traced.jaxpr)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -169,8 +169,8 @@ class StaticFunction:
             self._shared["compiled", stateful] = jit(static_function)
         return self._shared["compiled", stateful]
 
-    def _trace(self, *, eval_mode: bool = False) -> tuple[tracing.Traced, Mapping[str, Any]]:
-        """Returns the traced model and its weights."""
+    def _trace(self, *, saving: bool = False) -> tracing.Traced:
+        """Traces the model. For saving, that is in eval mode, and with its changes as outputs."""
         if self.input_spec is None and "latest" not in self._shared:
             raise ValueError(
                 "The model's inputs are unknown. Give input_spec=[InputSpec(...), ...], or call "
@@ -178,18 +178,19 @@ class StaticFunction:
             )
         args, kwargs = self._shared["latest"] if self.input_spec is None else (self.input_spec, {})
         call, owner = self._parts()
-        skeleton, arrays = _names.split(_names.in_eval_mode(owner) if eval_mode else owner)
+        skeleton, arrays = _names.split(_names.in_eval_mode(owner) if saving else owner)
 
         def model(variables: Mapping[str, Any], *values: Any) -> Any:
             merged = skeleton.merge(variables)
             named = dict(zip(kwargs, values[len(args) :], strict=True))
             with module_scopes(merged):
-                return call(merged, *values[: len(args)], **named)
+                result = call(merged, *values[: len(args)], **named)
+            return _state.changes(variables, merged, result) if saving else result
 
         names = self._parameters()[: len(args)]
         names += [*(f"input{i}" for i in range(len(names), len(args))), *kwargs]
         specs = [*args, *kwargs.values()]
-        return tracing.trace(model, specs, arrays, names, self.constraints), arrays
+        return tracing.trace(model, specs, arrays, names, self.constraints)
 
 
 def as_static(model: Any, variables: Any = None) -> StaticFunction:
@@ -201,8 +202,10 @@ def as_static(model: Any, variables: Any = None) -> StaticFunction:
         static.variables = model.variables if variables is None else variables
         return static
     loaded = getattr(model, "__self__", model)
-    if isinstance(loaded, LoadedModel):
-        variables = loaded.variables if variables is None else variables
+    if isinstance(loaded, LoadedModel | LoadedFunction):
+        if loaded._store.state:
+            raise TypeError("A loaded model with state is compiled and checked already. Call it.")
+        variables = loaded._store.saved.copy() if variables is None else variables
         return StaticFunction(loaded, loaded.input_spec, variables, loaded.program.constraints)
     return StaticFunction(model, None, variables, ())
 

@@ -9,7 +9,11 @@ from jaxdist.program import Source, Variable, as_program, has_graphviz, render, 
 
 
 def convert(
-    source: Source, destination: str | os.PathLike[str], *, text: bool | None = None
+    source: Source,
+    destination: str | os.PathLike[str],
+    *,
+    text: bool | None = None,
+    function: str | None = None,
 ) -> pathlib.Path:
     """Writes a program as text for `.mlir` or as binary for `.mlirbc`, and returns the path.
 
@@ -19,8 +23,9 @@ def convert(
         source: A program, or the path of a program file or a bundle.
         destination: The file to write.
         text: Whether to write text, whatever the suffix.
+        function: Which function to use, of a bundle that has several.
     """
-    as_program(source).save(destination, text=text)
+    as_program(source, function).save(destination, text=text)
     return pathlib.Path(destination)
 
 
@@ -34,12 +39,15 @@ def _variable_row(variable: Variable) -> dict[str, Any]:
     }
 
 
-def write_logs(source: Source, directory: str | os.PathLike[str]) -> list[pathlib.Path]:
+def write_logs(
+    source: Source, directory: str | os.PathLike[str], *, function: str | None = None
+) -> list[pathlib.Path]:
     """Writes `ops.log`, `vars_all.log` and `vars_persistable.log`, and returns their paths.
 
     Each has a heading and then a Python dict on each line, which `ast.literal_eval` reads.
+    `function` chooses one of a bundle that has several.
     """
-    program = as_program(source)
+    program = as_program(source, function)
     ops = (
         {
             "type": op.type,
@@ -66,6 +74,7 @@ def draw(
     *,
     depth: int | None = None,
     marks: Mapping[str, str] | None = None,
+    function: str | None = None,
 ) -> pathlib.Path:
     """Draws a program as `.pdf`, `.svg`, `.png` or `.dot`, and returns the path.
 
@@ -74,6 +83,7 @@ def draw(
         path: The file to write. Its suffix chooses the format.
         depth: How many levels of modules to open. See `Program.to_dot`.
         marks: A remark for each weight to show in red, such as a `Report`'s problems.
+        function: Which function to use, of a bundle that has several.
 
     Raises:
         FileNotFoundError: Graphviz is needed and missing. The `.dot` file is written beside `path`.
@@ -82,7 +92,7 @@ def draw(
     kind = path.suffix.lower().removeprefix(".")
     if kind not in ("dot", "pdf", "png", "svg"):
         raise ValueError(f"Name {path} with .pdf, .svg, .png or .dot to choose the format.")
-    dot = as_program(source).to_dot(depth, marks=marks)
+    dot = as_program(source, function).to_dot(depth, marks=marks)
     if kind != "dot" and not has_graphviz():
         write_whole(path.with_suffix(".dot"), dot.encode())
         raise FileNotFoundError(

@@ -62,6 +62,7 @@ def random_feeds(
     batch_size: int | None = None,
     sizes: Mapping[str, int] | None = None,
     seed: int = 0,
+    function: str | None = None,
 ) -> dict[str, Any]:
     """Returns a value for each input: floats uniform in [0, 1), and 0 or 1 for other dtypes.
 
@@ -71,8 +72,9 @@ def random_feeds(
         sizes: Dynamic sizes by name. An input's one further dynamic axis is 8 by default, but an
             input with several needs them given.
         seed: The same seed gives the same values.
+        function: Which function to use, of a bundle that has several.
     """
-    program = as_program(source)
+    program = as_program(source, function)
     chosen = choose_sizes(program, batch_size, sizes)
     generator, feeds = np.random.default_rng(seed), {}
     for given in program.inputs:

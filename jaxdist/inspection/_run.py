@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from jaxdist.inspection import _origin
 from jaxdist.inspection._checks import non_finite
 from jaxdist.inspection._feeds import read_feed
 from jaxdist.inspection._random import random_feeds
-from jaxdist.program import Program, Source, as_program, conform, mlir
+from jaxdist.program import Program, Source, as_program, bundles, conform, is_bundle_path, mlir
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +28,16 @@ class RunResult:
     non_finite: _origin.NonFinite | None
 
 
-def _program_and_variables(source: Any, program: Source | None) -> tuple[Program, Any]:
-    if isinstance(source, str | os.PathLike) and (program or pathlib.Path(source).is_dir()):
-        source, program = load(source, program=program), None
+def _program_and_variables(
+    source: Any, program: Source | None, function: str | None
+) -> tuple[Program, Any]:
+    if isinstance(source, str | os.PathLike) and (program or is_bundle_path(source)):
+        if not program:  # Before the weights are read, say if a function must be chosen.
+            function = bundles.read(source).choose(function)
+        source, program, function = load(source, program=program, function=function), None, None
     if isinstance(source, LoadedModel):
-        return as_program(program or source.program), source.variables
-    return as_program(source), None
+        return as_program(program or source.function(function).program), source.variables
+    return as_program(source, function), None
 
 
 def _by_name(program: Program, feeds: Mapping[str, Any] | Sequence[Any]) -> Mapping[str, Any]:
@@ -62,6 +65,7 @@ def run(
     batch_size: int | None = None,
     sizes: Mapping[str, int] | None = None,
     seed: int = 0,
+    function: str | None = None,
 ) -> RunResult:
     """Runs a model once, and finds the cause of any output that is not finite.
 
@@ -75,6 +79,7 @@ def run(
         batch_size: For random feeds, the size of dynamic leading axes.
         sizes: For random feeds, other dynamic sizes by name.
         seed: For random feeds.
+        function: Which function to use, of a bundle that has several.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -84,7 +89,7 @@ def run(
         >>> result.outputs, result.non_finite.op
         ({'output': array([ 0., nan], dtype=float32)}, 'log')
     """
-    chosen, stored = _program_and_variables(source, program)
+    chosen, stored = _program_and_variables(source, program, function)
     variables = stored if variables is None else variables
     if variables is None and chosen.weights:
         raise ValueError(

@@ -176,6 +176,7 @@ def summarize(
     cost: bool = True,
     batch_size: int | None = None,
     sizes: Mapping[str, int] | None = None,
+    function: str | None = None,
 ) -> Summary:
     """Lists a program's inputs, outputs, weights, operation counts, collectives and cost.
 
@@ -184,6 +185,7 @@ def summarize(
         cost: Whether to compile it, for FLOPs and memory. Where that fails, a note says why.
         batch_size: The size of dynamic leading axes in that figure. By default 1.
         sizes: Other dynamic sizes by name. By default 8, or the least that is allowed.
+        function: Which function to use, of a bundle that has several.
 
     Examples:
         >>> from jaxdist import InputSpec
@@ -192,7 +194,7 @@ def summarize(
         >>> summary.op_counts, summary.cost.flops
         ({'dot_general': 1}, 128)
     """
-    program = as_program(source)
+    program = as_program(source, function)
     notes, estimate = [], None
     if any(op.in_loop for op in program.ops):
         notes.append(
@@ -201,6 +203,8 @@ def summarize(
         )
     if any(op.conditional for op in program.ops):
         notes.append("Operation counts and collective bytes include every branch, taken or not.")
+    if program.state:
+        notes.append(f"Each call changes these weights: {', '.join(program.state)}.")
     if batch_size is not None or sizes:
         choose_sizes(program, batch_size, sizes)  # The caller's mistake is an error, not a note.
     if cost:

@@ -11,13 +11,17 @@ from jaxdist.program._graph import Place as Place
 from jaxdist.program._graph import call_target as call_target
 from jaxdist.program._graph import callee as callee
 from jaxdist.program._graph import op_type as op_type
+from jaxdist.program._paths import local_path as local_path
+from jaxdist.program._paths import read_json as read_json
+from jaxdist.program._paths import write_whole as write_whole
 from jaxdist.program._program import Program, load_program
 from jaxdist.program._program import Source as Source
 from jaxdist.program._program import as_program as as_program
 from jaxdist.program._program import bundle_program as bundle_program
-from jaxdist.program._program import write_whole as write_whole
+from jaxdist.program._program import is_bundle_path as is_bundle_path
 from jaxdist.program._runner import precision as precision
 from jaxdist.program._scopes import module_scopes
+from jaxdist.program._signature import DAMAGE as DAMAGE
 from jaxdist.program._signature import Signature as Signature
 from jaxdist.program._signature import check_shapes as check_shapes
 from jaxdist.program._signature import conform as conform

@@ -10,8 +10,8 @@ import jax
 
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
-from jaxdist.program import mlir, tracing, trees
-from jaxdist.program._signature import Signature
+from jaxdist.program import _formats, mlir, tracing, trees
+from jaxdist.program._signature import DAMAGE, Signature
 from jaxdist.program._spec import Variable, type_text
 
 _MAX_BYTES = 2**31
@@ -33,6 +33,8 @@ def _parse_apart(data: bytes) -> bytes:
     except subprocess.TimeoutExpired:
         raise ValueError(f"it is damaged: parsing did not end in {seconds:.0f} s") from None
     if done.returncode == mlir_probe.REFUSED:
+        if b"!quant." in data:
+            raise ValueError(_formats.QUANTIZED)
         lines = done.stdout.decode(errors="replace").replace('"-":', "line ").strip().splitlines()
         raise ValueError(" ".join(line.strip() for line in lines[:2])[:500])
     if done.returncode == 1:
@@ -106,15 +108,9 @@ def _inferred_signature(module: Any) -> Signature:
 
 def _stored_signature(module: Any) -> Signature:
     try:
-        signature = Signature.from_json(mlir.module_attribute(module, mlir.SIGNATURE))
-        trees.builder(signature.result)(signature.outputs)
-        scope = jax.export.SymbolicScope(signature.constraints)
-        for variable in (*signature.parameters, *signature.outputs):
-            if -1 not in variable.dims:
-                variable.struct(scope)
-    except (LookupError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
+        return Signature.from_json(mlir.module_attribute(module, mlir.SIGNATURE))
+    except DAMAGE as error:
         raise ValueError(f"its attribute {mlir.SIGNATURE} is damaged ({error!r})") from None
-    return signature
 
 
 def check_signature(module: Any, signature: Signature) -> None:
@@ -138,6 +134,8 @@ def check_signature(module: Any, signature: Signature) -> None:
 
 
 def _read(path: pathlib.Path) -> tuple[bytes, Signature]:
+    if found := _formats.foreign(path):
+        raise ValueError(found)
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is larger than {_MAX_BYTES >> 30} GiB")
     data = path.read_bytes()

@@ -3,7 +3,6 @@
 import functools
 import os
 import pathlib
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
 from jaxdist.program import _drawing, _files, bundles, mlir, tracing
 from jaxdist.program._graph import Collective, Graph, Op, build_graph
+from jaxdist.program._paths import local_path, write_whole
 from jaxdist.program._runner import Runner
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
@@ -49,9 +49,10 @@ class Program:
         *,
         jaxpr: Any = None,
         manifest: Manifest | None = None,
+        function: str = bundles.CALL,
     ) -> None:
         self._code, self._signature = code, signature
-        self._jaxpr, self._manifest = jaxpr, manifest
+        self._jaxpr, self._manifest, self._function = jaxpr, manifest, function
 
     @classmethod
     def trace(
@@ -102,13 +103,19 @@ class Program:
 
     @property
     def outputs(self) -> tuple[Variable, ...]:
-        """What a call returns, in the order of `jax.tree.leaves`."""
+        """What a call returns, in the order of `jax.tree.leaves`, and then the new `state`."""
         return self._signature.outputs
 
     @property
     def weights(self) -> tuple[Variable, ...]:
         """The persistable variables."""
         return self._signature.weights
+
+    @property
+    def state(self) -> dict[str, str]:
+        """For each weight that a call changes, the name of the output that is its new value."""
+        outputs = self.outputs[self._signature.results :]
+        return {name: v.name for name, v in zip(self._signature.state, outputs, strict=True)}
 
     @property
     def constraints(self) -> tuple[str, ...]:
@@ -141,8 +148,16 @@ class Program:
         return self._graph.collectives
 
     def apply(self, variables: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the program with these weights, which may be `{}`, on inputs by position or name."""
-        return self._runner(self._runner.weights(variables), args, kwargs)
+        """Runs the program with these weights, which may be `{}`, on inputs by position or name.
+
+        A program that has `state` returns a pair: its result, and the new state by name.
+        """
+        runner = self._runner
+        outputs = runner.flat(runner.weights(variables), self._signature.bind(args, kwargs))
+        if not self._signature.state:
+            return runner.nest(outputs)
+        state = zip(self._signature.state, outputs[self._signature.results :], strict=True)
+        return runner.nest(outputs), dict(state)
 
     def to_text(self) -> str:
         """Returns the StableHLO text, with the names and signature as a module attribute."""
@@ -154,10 +169,10 @@ class Program:
 
     def save(self, path: str | os.PathLike[str], *, text: bool | None = None) -> None:
         """Writes text for `.mlir` and bytecode for `.mlirbc`; `text` decides for other names."""
-        path = pathlib.Path(path)
+        path = local_path(path)
         if text is None and path.suffix not in (".mlir", ".mlirbc"):
             raise ValueError(f"Name {path} with .mlir for text or .mlirbc for binary.")
-        if path.name == bundles.PROGRAM and bundles.is_bundle(path.parent):
+        if path.name in bundles.own_files(path.parent):
             raise ValueError(
                 f"{path} belongs to a bundle, whose checksum would no longer hold. Use another "
                 "name, and run it with load(bundle, program=FILE) or --program=FILE."
@@ -195,8 +210,9 @@ class Program:
             source = self._manifest
             if source is None:
                 raise
+            path = source.directory / bundles.program_file(self._function)
             raise ValueError(
-                f"JAX {jax.__version__} cannot read or run {source.directory / bundles.PROGRAM}, "
+                f"JAX {jax.__version__} cannot read or run {path}, "
                 f"which JAX {source.jax_version} wrote ({error}). Install that version, or save "
                 "the model again. The bundle's weights and specs can still be read."
             ) from None
@@ -222,47 +238,53 @@ class Program:
         gradient: bytes | str = _NO_GRADIENT
         if self._manifest is not None:  # Its checksum shows that nobody has edited the program.
             gradient = (
-                self._manifest.no_gradient or module.operation.attributes[mlir.GRADIENT].value_bytes
+                self._manifest.functions[self._function].no_gradient
+                or module.operation.attributes[mlir.GRADIENT].value_bytes
             )
         return Runner(self._code, module, self._signature, gradient)
 
 
-def write_whole(path: pathlib.Path, data: bytes) -> None:
-    """Writes a file and its folders, so that a failure leaves an older file as it was."""
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def bundle_program(manifest: Manifest, function: str | None = None) -> Program:
+    name = manifest.choose(function)
+    code = manifest.verified(bundles.program_file(name)).read_bytes()
+    return Program(code, manifest.functions[name].signature, manifest=manifest, function=name)
 
 
-def bundle_program(manifest: Manifest) -> Program:
-    code = manifest.verified(bundles.PROGRAM).read_bytes()
-    return Program(code, manifest.signature, manifest=manifest)
+def is_bundle_path(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is to be opened as a bundle, and not as a program file."""
+    path = local_path(path)
+    return path.is_dir() or (not path.exists() and bundles.set_aside(path).is_dir())
 
 
-def load_program(path: str | os.PathLike[str]) -> Program:
+def load_program(path: str | os.PathLike[str], *, function: str | None = None) -> Program:
     """Opens a bundle, StableHLO text or bytecode, or the bytes of a `jax.export.Exported`.
 
     The content decides the format, not the suffix. A file is refused if it is damaged, larger
     than 2 GiB, nested more than 100 deep, or more than 2,000,000 operations long.
 
+    Args:
+        path: A bundle's folder, or a program file.
+        function: Which function to open, of a bundle that has several.
+
     Raises:
         FileNotFoundError: There is nothing at `path`.
         ValueError: It is not a program that this JAX can read. The message says why.
     """
-    path = pathlib.Path(path)
-    if path.is_dir() or (not path.exists() and bundles.set_aside(path).is_dir()):
-        return bundle_program(bundles.read(path))
-    return Program(*_files.read(path))
+    if is_bundle_path(path):
+        return bundles.opened(path, lambda manifest: bundle_program(manifest, function))
+    program = Program(*_files.read(pathlib.Path(path)))
+    return as_program(program, function)
 
 
 Source = Program | str | os.PathLike[str]
 
 
-def as_program(source: Source) -> Program:
-    return source if isinstance(source, Program) else load_program(source)
+def as_program(source: Source, function: str | None = None) -> Program:
+    if not isinstance(source, Program):
+        return load_program(source, function=function)
+    if function not in (None, source._function):
+        raise ValueError(
+            f"The function {function!r} cannot be chosen from a single program. Give a bundle, "
+            "or leave the function out."
+        )
+    return source

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -81,14 +81,18 @@ class Runner:
             or bool(mlir.module_attribute(module, "jax.uses_shape_polymorphism"))
             or any(variable.size is None for variable in self._ins)
         )
-        self._nest = trees.builder(signature.result)
+        self.nest = trees.builder(signature.result)
         self._precision = precision([*self._ins, *self._outs])
-        if signature.devices == 1:
-            self._jitted = jax.jit(self._call)
-        else:
-            mesh = jax.sharding.Mesh(jax.devices()[: signature.devices], "devices")
-            everywhere = jax.NamedSharding(mesh, jax.P())
-            self._jitted = jax.jit(self._call, in_shardings=everywhere, out_shardings=everywhere)
+        self._jitted = self._jit(self._call)
+
+    def _jit(self, function: Callable[..., list[Any]], donated: Sequence[int] = ()) -> Any:
+        if self._signature.devices == 1:
+            return jax.jit(function, donate_argnums=donated)
+        mesh = jax.sharding.Mesh(jax.devices()[: self._signature.devices], "devices")
+        everywhere = jax.NamedSharding(mesh, jax.P())
+        return jax.jit(
+            function, in_shardings=everywhere, out_shardings=everywhere, donate_argnums=donated
+        )
 
     def _check_runnable(self, module: Any) -> None:
         signature = self._signature
@@ -157,17 +161,32 @@ class Runner:
             raise ValueError(f"The variables lack the weights {missing[:5]}{more}.")
         return [conform(variable, variables[variable.name]) for variable in wanted]
 
-    def flat(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-        """Returns the flat outputs. Shapes are checked while tracing, so only once each."""
+    def _run(self, jitted: Any, weights: Any, inputs: Sequence[Any]) -> list[Any]:
         inputs = [conform(*pair) for pair in zip(self._signature.inputs, inputs, strict=True)]
         try:
             with self._precision():
-                return self._jitted(weights, inputs)
+                return jitted(weights, inputs)
         except jax.errors.JaxRuntimeError as error:
             raise ValueError(f"JAX {jax.__version__} cannot run the program: {error}") from error
 
-    def __call__(self, weights: Sequence[Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-        return self._nest(self.flat(weights, self._signature.bind(args, kwargs)))
+    def flat(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Returns the flat outputs. Shapes are checked while tracing, so only once each."""
+        return self._run(self._jitted, weights, inputs)
+
+    def in_place(self, donated: Collection[int]) -> Callable[[Any, Sequence[Any]], list[Any]]:
+        """Returns a `flat` whose outputs reuse the memory of the state and the `donated` inputs.
+
+        Its first argument is a pair: the weights with None for each of the state, and the state.
+        """
+        names = [weight.name for weight in self._signature.weights]
+
+        # The state comes last, as in the outputs: JAX pairs arrays of one type in their order.
+        def program(weights: Sequence[Any], *args: Any) -> list[Any]:
+            state = dict(zip(self._signature.state, args[-1], strict=True))
+            return self._call(list(map(state.get, names, weights)), args[:-1])
+
+        jitted = self._jit(program, [1 + i for i in (*donated, len(self._signature.inputs))])
+        return functools.partial(self._run, lambda held, inputs: jitted(held[0], *inputs, held[1]))
 
     def compile(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """Returns XLA's executable for arguments of these types."""

@@ -13,8 +13,11 @@ import numpy as np
 from jaxdist.program import trees
 from jaxdist.program._spec import SYMBOL, Variable, as_dtype, dtype_name, symbols, type_text
 
-_VERSION = 1
+_VERSION = 2
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "==": operator.eq}
+
+# What plain data of the wrong form raises, besides a ValueError, while it is read as a signature.
+DAMAGE = (LookupError, TypeError, AttributeError, SyntaxError, RecursionError, ArithmeticError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Signature:
         platforms: In the order of `main`'s platform index. Empty if any platform will do.
         kept: Which of the weights and inputs `main` takes, if not all.
         named: False for a program from another tool, whose weights are inputs like any other.
+        state: The weights that a call changes. The last outputs are their new values.
     """
 
     weights: tuple[Variable, ...]
@@ -39,12 +43,18 @@ class Signature:
     devices: int = 1
     kept: tuple[int, ...] | None = None
     named: bool = True
+    state: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> list[Variable]:
         """The arguments of `main`, after its platform index."""
         everything = [*self.weights, *self.inputs]
         return everything if self.kept is None else [everything[i] for i in self.kept]
+
+    @property
+    def results(self) -> int:
+        """The number of outputs that a call returns, before those of the state."""
+        return len(self.outputs) - len(self.state)
 
     def to_json(self) -> dict[str, Any]:
         def rows(variables: Sequence[Variable]) -> list[dict[str, Any]]:
@@ -65,6 +75,7 @@ class Signature:
             "platforms": list(self.platforms),
             "devices": self.devices,
             "named": int(self.named),
+            "state": list(self.state),
         } | ({} if self.kept is None else {"kept": list(self.kept)})
 
     @classmethod
@@ -86,7 +97,7 @@ class Signature:
                 f"its signature has version {data['version']}, and this jaxdist reads up to "
                 f"{_VERSION}. Upgrade jaxdist"
             )
-        return cls(
+        signature = cls(
             variables("weights"),
             variables("inputs"),
             variables("outputs"),
@@ -97,7 +108,23 @@ class Signature:
             int(data["devices"]),
             tuple(data["kept"]) if "kept" in data else None,
             bool(data["named"]),
+            tuple(data["state"]) if data["version"] > 1 else (),
         )
+        signature._validate()
+        return signature
+
+    def _validate(self) -> None:
+        trees.builder(self.result)(self.outputs[: self.results])
+        for _, layout in self.arguments:
+            trees.builder(layout)(self.inputs)
+        if self.results < 0 or not set(self.state) <= {weight.name for weight in self.weights}:
+            raise LookupError(f"the state {self.state} is not among its weights and outputs")
+        scope = jax.export.SymbolicScope(self.constraints)
+        for variable in (*self.parameters, *self.outputs):
+            if not all(isinstance(size, int | str) for size in (*variable.shape, *variable.dims)):
+                raise TypeError(f"{variable.name!r} has the shape {variable.shape}")
+            if -1 not in variable.dims:
+                variable.struct(scope)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Returns a value for each input, given by position, by argument or by input name."""

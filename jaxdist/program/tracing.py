@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,25 @@ class Traced:
     jaxpr: Any
     signature: Signature
     scope: Any
+
+    def state_outputs(self, names: Collection[str]) -> list[int]:
+        """Returns the positions of the outputs that are the new values of these weights."""
+        signature = self.signature
+        return [signature.results + i for i, name in enumerate(signature.state) if name in names]
+
+    def weights_read(self, outputs: Collection[int]) -> set[str]:
+        """Returns the names of the weights on which these outputs depend."""
+        wanted = [i in outputs for i in range(len(self.jaxpr.out_avals))]
+        _, used = compat.eliminate_dead_code(self.jaxpr, wanted, [False] * len(self.jaxpr.in_avals))
+        return {v.name for v, read in zip(self.signature.weights, used, strict=False) if read}
+
+
+@dataclasses.dataclass(frozen=True)
+class Changed:
+    """What a traced function returns to make the new values of some weights outputs too."""
+
+    result: Any
+    state: Mapping[str, Any]
 
 
 def is_spec(value: Any) -> bool:
@@ -187,8 +206,12 @@ def trace(
         result = fn(
             dict(zip(variables, values, strict=False)), *fill(specs, values[len(weights) :])
         )
-        arrays, *found[:] = describe_outputs(result, user_sizes)
-        return [mlir.to_physical(array) for array in arrays]
+        changed = result if isinstance(result, Changed) else Changed(result, {})
+        arrays, outputs, layout = describe_outputs(changed.result, user_sizes)
+        state = {name: jnp.asarray(value) for name, value in changed.state.items()}
+        outputs += tuple(_output(("new_state", n), v, user_sizes) for n, v in state.items())
+        found[:] = outputs, layout, tuple(state)
+        return [mlir.to_physical(array) for array in (*arrays, *state.values())]
 
     # Bare shapes and dtypes: a sharding here would tie the program to today's devices.
     structs = [mlir.physical(variable).struct(scope) for variable in (*weights, *inputs)]
@@ -198,9 +221,10 @@ def trace(
         if (advice := _explain(error, inputs)) is None:
             raise
         raise ValueError(f"The model cannot be traced with dynamic sizes: {advice}") from error
-    outputs, layout = found
+    outputs, layout, state = found
+    bounds = compat.constraints_of(scope)
     signature = Signature(
-        tuple(weights), tuple(inputs), outputs, arguments, layout, compat.constraints_of(scope)
+        tuple(weights), tuple(inputs), outputs, arguments, layout, bounds, state=state
     )
     return Traced(jaxpr, signature, scope)
 

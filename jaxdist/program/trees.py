@@ -146,12 +146,15 @@ def builder(layout: Layout) -> Callable[[Sequence[Any]], Any]:
     return lambda leaves: cls(*[build(leaves) for build in children])
 
 
+_key = functools.lru_cache(maxsize=4096)(ast.literal_eval)  # Every call of a model reads its keys.
+
+
 def match(layout: Layout, value: Any, where: str, found: dict[int, Any]) -> None:
     """Puts each array of an argument into `found`, under its position in the flat list."""
     if isinstance(layout, int):
         found[layout] = value
         return
-    keys = [ast.literal_eval(key) for key in layout["keys"]]
+    keys = [_key(key) for key in layout["keys"]]
     kind, given = children_of(value) or (type(value).__name__, {})
     if not keys or (kind in ("list", "tuple") and layout["kind"] != "dict"):
         expected: list[Any] = list(range(len(layout["children"])))

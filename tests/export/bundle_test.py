@@ -1,5 +1,7 @@
 import collections
+import contextlib
 import json
+import os
 import pathlib
 import shutil
 import signal
@@ -14,7 +16,7 @@ from flax import nnx
 
 import jaxdist
 from jaxdist import InputSpec
-from jaxdist.export import _folder, _weights
+from jaxdist.export import _weights
 from jaxdist.program import bundles
 from tests.program import models
 
@@ -95,15 +97,15 @@ class BundleTest(parameterized.TestCase):
 
     def test_a_newer_format_says_to_upgrade(self):
         manifest = json.loads((self.path / FILES[0]).read_text())
-        (self.path / FILES[0]).write_text(json.dumps({**manifest, "format_version": 2}))
-        with self.assertRaisesRegex(ValueError, "has format 2.*Upgrade"):
+        (self.path / FILES[0]).write_text(json.dumps({**manifest, "format_version": 3}))
+        with self.assertRaisesRegex(ValueError, "has format 3.*Upgrade"):
             jaxdist.load(self.path)
 
     def test_weights_and_specs_outlive_a_program_that_this_jax_cannot_run(self):
-        signature = bundles.read(self.path).signature
+        functions = bundles.read(self.path).functions
         code = (self.path / FILES[1]).read_bytes()
         (self.path / FILES[1]).write_bytes(code.replace(b"multiply_v1", b"multiply_v9"))
-        bundles.write(self.path, signature, "", [])
+        bundles.write(self.path, functions, [])
         loaded = jaxdist.load(self.path)
         self.assertEqual(loaded.variables["w"].tolist(), [2] * 4)
         self.assertEqual(loaded.input_spec, [models.ROWS])
@@ -116,16 +118,95 @@ class BundleTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, f"{name} links outside the bundle"):
             jaxdist.load(self.path)
 
-    @parameterized.parameters(True, False)
-    def test_replaces_a_bundle_and_keeps_what_lies_beside_it(self, can_swap):
+    def test_replaces_a_bundle_and_leaves_its_neighbours_in_place(self):
         (self.path / "notes").mkdir()
-        (self.path / "notes" / FILES[0]).write_text("mine")
-        exchange = _folder._exchange if can_swap else lambda *_: False
-        with mock.patch.object(_folder, "_exchange", exchange):
+        with contextlib.chdir(self.path / "notes"), open("../log", "w") as log:
             save_scale(self.path, 3)
+            log.write("later")
+            pathlib.Path(FILES[0]).write_text("mine")
         self.assert_scales_by(3)
+        self.assertEqual((self.path / "log").read_text(), "later")
         self.assertEqual((self.path / "notes" / FILES[0]).read_text(), "mine")
+        self.assertCountEqual([p.name for p in self.path.iterdir()], [*FILES, "log", "notes"])
         self.assertEqual(list(self.path.parent.iterdir()), [self.path])
+
+    def test_removes_only_its_own_older_programs(self):
+        mine = jaxdist.inspection.convert(self.path, self.path / "program.mine.mlirbc")
+        with self.assertRaisesRegex(FileExistsError, "program.mine.mlirbc is not part of"):
+            jaxdist.save(None, self.path, functions={"mine": (lambda: 1, [])})
+        jaxdist.save(None, self.path, functions={"one": (lambda: 1, [])})
+        programs = [mine, self.path / "program.one.mlirbc"]
+        self.assertCountEqual(self.path.glob("program*"), programs)
+
+    @parameterized.parameters(0, 1, 2)
+    def test_a_save_that_ends_between_two_files_leaves_the_newer_bundle(self, moved):
+        replace, allowed = os.replace, iter(range(moved))
+
+        def interrupted(*paths):
+            if next(allowed, None) is None:
+                raise KeyboardInterrupt
+            replace(*paths)
+
+        with mock.patch.object(os, "replace", interrupted), self.assertRaises(KeyboardInterrupt):
+            save_scale(self.path, 3)
+        self.assertEqual(jaxdist.load(self.path).variables["w"].tolist(), [3] * 4)
+        save_scale(self.path, 4)
+        self.assertEqual(jaxdist.load(self.path).variables["w"].tolist(), [4] * 4)
+        self.assertCountEqual([path.name for path in self.path.iterdir()], FILES)
+
+    def test_a_bundle_that_is_replaced_while_it_is_read_is_read_again(self):
+        read, saves = _weights.read_weights, iter([3])
+
+        def slow(path):
+            for factor in saves:
+                jaxdist.save(lambda w, x: w * x, self.path, [models.ROWS], variables=factor * 1.0)
+            return read(path)
+
+        with mock.patch.object(_weights, "read_weights", slow):
+            self.assert_scales_by(3)
+
+    @parameterized.parameters(str, pathlib.Path)
+    def test_a_url_is_refused_and_becomes_no_folder(self, kind):
+        url, program = kind("memory://bucket/model.mlir"), jaxdist.load_program(self.path)
+        with contextlib.chdir(self.folder):
+            for action in (
+                lambda: save_scale(url, 3),
+                lambda: jaxdist.load(url),
+                lambda: jaxdist.load_program(url),
+                lambda: program.save(url),
+                lambda: jaxdist.inspection.write_logs(program, url),
+            ):
+                with self.assertRaisesRegex(ValueError, "is a URL"):
+                    action()
+        self.assertEqual([path.name for path in self.folder.iterdir()], ["new"])
+
+    @parameterized.parameters(
+        ("[" * 100_000, "nested deeper than the limit of 200"),
+        ('{"format": "jaxdist.bundle", "a": ' + "[" * 300 + "]" * 300 + "}", "nested deeper"),
+        (None, "larger than the limit of 64 MiB"),
+    )
+    def test_a_manifest_past_the_limits_is_refused(self, text, message):
+        with (self.path / FILES[0]).open("w") as file:
+            file.write(text) if text else file.truncate(2**32)
+        with self.assertRaisesRegex(ValueError, f"manifest.json is {message}"):
+            jaxdist.load(self.path)
+
+    @parameterized.parameters(
+        ('"parameters"', '"other"'),
+        ('"result": 0', '"result": 7'),
+        ('"shape": [4]', '"shape": [[4]]'),
+        ('"float32"', '"float33"'),
+        ('"__call__"', '"../up"'),
+        ('"state": []', '"state": ["u"]'),
+    )
+    def test_a_manifest_of_the_wrong_form_is_refused_though_its_checksum_holds(self, old, new):
+        content = json.loads((self.path / FILES[0]).read_text())
+        del content["checksum"]
+        content = json.loads(json.dumps(content).replace(old, new))
+        content["checksum"] = bundles._checksum(content)
+        (self.path / FILES[0]).write_text(json.dumps(content))
+        with self.assertRaisesRegex(ValueError, "manifest.json is damaged"):
+            jaxdist.load(self.path)
 
     def test_a_failed_save_leaves_the_older_bundle(self):
         with (

@@ -2,7 +2,7 @@ import collections
 import dataclasses
 import functools
 import pathlib
-import tempfile
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from flax import nnx
 
 import jaxdist
 from jaxdist import InputSpec
+from tests.export.bundles import compilations, reloaded
 from tests.program import models
 
 X = models.rows(5)
@@ -25,12 +26,6 @@ class Result:
     by_class: dict
     pair: Pair
     note: object
-
-
-def reloaded(model, *args, **kwargs):
-    with tempfile.TemporaryDirectory() as path:
-        jaxdist.save(model, path, *args, **kwargs)
-        return jaxdist.load(path)
 
 
 @functools.cache
@@ -103,12 +98,14 @@ class RoundTripTest(parameterized.TestCase):
             for dtype in dtypes
             for shape in [(), (0,), (2, 3)]
         }
-        loaded = reloaded(lambda v: v["bfloat16.2"] * 2, [], variables=variables)
+        variables["__metadata__"] = generator.uniform(0, 7, 3).astype("int4")
+        variables["__metadata___"] = X
+        loaded = reloaded(lambda v: (v["bfloat16.2"] * 2, v), [], variables=variables)
         for name, array in variables.items():
             found = np.asarray(loaded.variables[name])
             self.assertEqual((found.dtype, found.shape), (array.dtype, array.shape))
             self.assertEqual(found.tobytes(), array.tobytes())
-        self.assertEqual(loaded().tolist(), (variables["bfloat16.2"] * 2).tolist())
+        self.assertEqual(loaded()[0].tolist(), (variables["bfloat16.2"] * 2).tolist())
 
     @parameterized.parameters("threefry2x32", "rbg")
     def test_keys_as_weights_inputs_and_outputs(self, impl):
@@ -164,6 +161,19 @@ class RoundTripTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "calls shard_map"):
             reloaded(mapped, [InputSpec([4])])
 
+    def test_sharded_weights_pass_through_the_host_one_at_a_time(self):
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+        specs = [jax.P("a"), jax.P(None, "b"), jax.P("b", "a"), jax.P(), jax.P(("b", "a"))] * 2
+        values = np.random.default_rng(0).random((len(specs), 1024, 256), np.float32)
+        weights = jax.device_put(list(values), [jax.NamedSharding(mesh, spec) for spec in specs])
+        path = pathlib.Path(self.create_tempdir())
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        jaxdist.save(lambda ws: ws, path, [], variables=weights, platforms=["cpu"])
+        self.assertBetween(tracemalloc.get_traced_memory()[1], values[0].nbytes, values.nbytes / 3)
+        stored = safetensors.numpy.load_file(path / "weights.safetensors")
+        np.testing.assert_array_equal([stored[str(i)] for i in range(len(specs))], values)
+
     def test_a_bundle_for_another_platform_says_so(self):
         with self.assertRaisesRegex(ValueError, "tpu.*cpu"):
             reloaded(jnp.sin, [models.ROWS], platforms=["tpu"])(X)
@@ -210,16 +220,12 @@ class CallTest(parameterized.TestCase):
         self.assertEqual(total.tolist(), [-(2**31)] * 5)
 
     def test_compiles_once_for_each_shape(self):
-        loaded, compiles = reloaded(jnp.sin, [models.ROWS]), []
-
-        def listener(event, *_, **__):
-            compiles.append(event.endswith("backend_compile_duration"))
-
-        jax.monitoring.register_event_duration_secs_listener(listener)
-        self.addCleanup(jax.monitoring.unregister_event_duration_listener, listener)
-        for x in (X, X + 1, X[:2], X.astype(np.float64), X[:2]):
-            loaded(x)
-        self.assertEqual(sum(compiles), 2)
+        loaded = reloaded(jnp.sin, [models.ROWS])
+        with compilations() as compiled:
+            for x in (X, X + 1, X[:2], X.astype(np.float64), X[:2]):
+                loaded(loaded(jax.device_put(x)))
+                loaded(x)
+        self.assertLen(compiled, 2)
 
     def test_gradients_in_inputs_and_weights_under_jit(self):
         loaded, w = affine(), models.rows(4, 2)

@@ -92,7 +92,7 @@ class CommandsTest(parameterized.TestCase):
 
     def test_compare_a_matching_pair_and_draw_it(self):
         status, out, _ = command("compare", self.train, self.bundle, f"--draw={self.folder}/m.dot")
-        self.assertEqual((status, out.splitlines()[0]), (0, "Checked 10 weights: no problem."))
+        self.assertEqual((status, out.splitlines()[0]), (0, "Checked 8 weights: no problem."))
         self.assertIn("l2.kernel", (self.folder / "m.dot").read_text())
 
     def test_compare_reports_every_difference(self):
@@ -120,9 +120,7 @@ class CommandsTest(parameterized.TestCase):
         self.assertIn("has no names", err)
 
     def test_check_reports_shapes_and_values(self):
-        self.assertEqual(
-            command("check", self.bundle)[:2], (0, "Checked 10 weights: no problem.\n")
-        )
+        self.assertEqual(command("check", self.bundle)[:2], (0, "Checked 8 weights: no problem.\n"))
         path = shutil.copytree(self.bundle, self.folder / "model") / "weights.safetensors"
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata()

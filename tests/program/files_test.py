@@ -133,7 +133,7 @@ class FilesTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("tensor<2xf32>", "tensor<3xf32>", r"takes 'x' as float32\[3\], not float32\[2\]"),
-        ("version = 1", "version = 2", "Upgrade jaxdist"),
+        ("version = 2", "version = 3", "Upgrade jaxdist"),
         ("result = 0", "result = 7", "jaxdist.signature is damaged"),
     )
     def test_refuses_an_edit_that_breaks_the_signature(self, old, new, message):
