@@ -6,7 +6,7 @@ JAX is imported inside the functions, so that the launcher starts without it.
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _ABSENT_TASKS = re.compile(
@@ -27,6 +27,7 @@ class Store:
         self._client = client
         self.rank: int = _state().process_id
         self.size: int = _state().num_processes
+        self.coordinator: str = _state().coordinator_address
 
     def is_open(self) -> bool:
         return _state().client is self._client
@@ -101,34 +102,63 @@ def bind_gloo(*, address: str | None = None, interface: str | None = None) -> No
 
 
 @contextlib.contextmanager
+def _wrapped(service: Callable[..., Any], client: Callable[..., Any]) -> Iterator[None]:
+    """Has JAX make its coordinator and client through these, which get the real maker first."""
+    from jax._src.lib import _jax
+
+    wrappers = {
+        "get_distributed_runtime_service": service,
+        "get_distributed_runtime_client": client,
+    }
+    originals = {name: getattr(_jax, name) for name in wrappers}
+    for name, wrapper in wrappers.items():
+        setattr(_jax, name, functools.partial(wrapper, originals[name]))
+    try:
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(_jax, name, original)
+
+
+def addresses(
+    dialled: Callable[[str, int], str], listening: Callable[[str], str]
+) -> contextlib.AbstractContextManager[None]:
+    """Chooses the addresses of a job that JAX detects. Left alone it listens on every interface.
+
+    Args:
+        dialled: Returns where to connect, given the detected coordinator and the job's size.
+        listening: Returns where to listen, given that result.
+    """
+
+    def service(make: Callable[..., Any], _: str, size: int, **options: Any) -> Any:
+        return make(listening(dialled(_state().coordinator_address, size)), size, **options)
+
+    def client(make: Callable[..., Any], address: str, rank: int, **options: Any) -> Any:
+        return make(dialled(address, _state().num_processes), rank, **options)
+
+    return _wrapped(service, client)
+
+
+@contextlib.contextmanager
 def roll_call(seconds: int) -> Iterator[None]:
     """Bounds rank 0's `jax.distributed.initialize`, which then raises a TimeoutError.
 
     Left alone it aborts the process and names nobody. With a deadline of its own the
     coordinator logs who is absent, which `absent_ranks` reads.
     """
-    from jax._src.lib import _jax
-
-    service, client = _jax.get_distributed_runtime_service, _jax.get_distributed_runtime_client
-    module: Any = _jax
-    module.get_distributed_runtime_service = functools.partial(
-        service, cluster_register_timeout=seconds
-    )
-    # Any callback replaces the abort. jaxlib fails to pass it the status, hence the bad cast.
-    module.get_distributed_runtime_client = functools.partial(
-        client, missed_heartbeat_callback=print
-    )
     try:
-        yield
+        with _wrapped(
+            lambda make, *args, **options: make(*args, cluster_register_timeout=seconds, **options),
+            # Any callback replaces the abort. jaxlib fails to pass it the status: the bad cast.
+            lambda make, *args, **options: make(*args, missed_heartbeat_callback=print, **options),
+        ):
+            yield
     except RuntimeError as error:
         if not re.search("bad_cast|DEADLINE_EXCEEDED", str(error)):
             raise
         _state().client = None
         _state().shutdown()
         raise TimeoutError from None
-    finally:
-        module.get_distributed_runtime_service = service
-        module.get_distributed_runtime_client = client
 
 
 def absent_ranks(log: str) -> list[int]:

@@ -63,6 +63,9 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
         "Replicas over all processes. By default all accelerators; on CPU one a core and at least "
         "two, or in a job of several processes one each.",
     )
+    absl_flags.DEFINE_bool(
+        "auto_detect", False, "Let JAX find the other hosts of a TPU pod or Kubernetes job.", flags
+    )
     count("micro_batches", 1, "Parts that each replica takes its rows in, to save memory.")
     absl_flags.DEFINE_bool(
         "shard_optimizer", False, "Give each replica a share of the optimizer's state.", flags
@@ -84,13 +87,14 @@ def _check_usage(flags: absl_flags.FlagValues, args: Sequence[str]) -> None:
         raise absl_flags.Error(f"--learning_rate is {flags.learning_rate}. It must be positive.")
 
 
-def _join(count: int | None) -> "jaxdist.Replicas":
+def _join(count: int | None, auto_detect: bool) -> "jaxdist.Replicas":
     """Joins the cluster, if any, with enough CPU devices in case there is no accelerator."""
     spec = jaxdist.ClusterSpec.from_environment()
     processes = spec.size if spec else 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     default = max(2, cores or 1) if processes == 1 else 1
-    jaxdist.initialize(cpu_devices=math.ceil(count / processes) if count else default)
+    devices = math.ceil(count / processes) if count else default
+    jaxdist.initialize(cpu_devices=devices, auto_detect=auto_detect)
     return jaxdist.Replicas(count)
 
 
@@ -149,7 +153,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
     _check_usage(flags, args)
     chosen = _strategy_flags.settings(flags)
     workdir = pathlib.Path(os.path.expanduser(flags.workdir))
-    replicas = _join(flags.replicas)
+    replicas = _join(flags.replicas, flags.auto_detect)
 
     import jax
 

@@ -11,6 +11,7 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
+from jaxdist._compat import cluster as compat
 from jaxdist.cluster import health
 from jaxdist.cluster.health import Fault, Wait, Watchdog, name_ranks
 
@@ -69,9 +70,22 @@ class Round:
         return outcome
 
 
+def require_alone() -> None:
+    """Raises if a process without a coordinator has peers, as a TPU runtime finds by itself."""
+    import jax
+
+    if compat.backend_started() and (count := jax.process_count()) > 1:
+        raise RuntimeError(
+            f"JAX sees {count} processes, as on a TPU pod, but they have not joined one job. Begin "
+            "the script with `jaxdist.initialize(auto_detect=True)` or "
+            "`fleet.init(auto_detect=True)`, or give `jaxdist train` the flag --auto_detect."
+        )
+
+
 def _meet(name: str, what: str, value: Any, timeout: float | None = None) -> list[Any]:
     watchdog = health.current()
     if watchdog is None:
+        require_alone()
         return [value]
     text = json.dumps(value)
     meeting = Round(watchdog, name)
@@ -99,7 +113,7 @@ def barrier(name: str, timeout: float | None = None) -> None:
 
 
 def gather(name: str, value: Any) -> list[Any]:
-    """Returns every process's `value`, by rank. Every process calls it with this name.
+    """Returns every process's `value`, by `jax.process_index()`. All call it with this name.
 
     Args:
         name: Tells this exchange from others. It can be reused, also at every step.
@@ -112,6 +126,16 @@ def gather(name: str, value: Any) -> list[Any]:
         >>> gather("rows", 128)
         [128]
     """
+    import jax
+
+    # A TPU pod numbers its processes by where their chips lie, and not as the coordinator does.
+    index = jax.process_index() if health.current() else 0
+    pairs = gather_before_backend(name, [index, value])
+    return [theirs for _, theirs in sorted(pairs, key=lambda pair: pair[0])]
+
+
+def gather_before_backend(name: str, value: Any) -> list[Any]:
+    """Returns every process's `value` in the launcher's order, and starts no device."""
     return _meet(f"gather {name}", f"the exchange of {name!r}", value)
 
 
@@ -130,6 +154,7 @@ def require_same(name: str, facts: Mapping[str, str]) -> None:
     """
     watchdog = health.current()
     if watchdog is None:
+        require_alone()
         return
     what = f"the comparison of {name}"
     digest = hashlib.sha256(json.dumps(dict(facts), sort_keys=True).encode()).hexdigest()

@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 
 from jaxdist._compat import cluster as compat
-from jaxdist.cluster import _join, health
+from jaxdist.cluster import _backend, _environment, _join, health
+from jaxdist.cluster._gather import require_alone
 from jaxdist.cluster._spec import ClusterSpec
-from jaxdist.cluster.host import gpus, tuning
+from jaxdist.cluster.host import gpus, network, tuning
 
 _TOO_LATE = "Call `jaxdist.initialize` before any other use of JAX; in a notebook, restart first."
 
@@ -27,13 +28,13 @@ def initialize(
 
     Args:
         cluster: This process's place in the job. By default it is read from the environment of
-            `jaxdist launch`, torchrun, Paddle, Open MPI or Slurm; without one the process stays
-            alone and opens no port.
+            `jaxdist launch`, torchrun, Paddle, Open MPI, MPICH, Intel MPI, Slurm or Kubeflow;
+            without one the process stays alone and opens no port.
         cpu_devices: How many CPU devices this process has.
-        local_device_ids: The GPUs of this process, among those visible. By default the
-            processes of a host share them out equally.
+        local_device_ids: The GPUs of this process, among those visible. By default they are
+            those that Paddle's launcher chose, or else an equal share of the host's.
         auto_detect: If no launcher is found, lets JAX look for a TPU pod or a Kubernetes job,
-            which queries their metadata services.
+            which queries their metadata services. A TPU pod needs it.
         timeout: The seconds to wait for a peer, in joining and ever after. The default is
             `JAXDIST_TIMEOUT`, or 600.
         tune: Whether to set the allocator and, with peers, the scheduling policy for speed when
@@ -59,6 +60,10 @@ def initialize(
         )
     seconds = health.checked_timeout(timeout)
     _set_cpu_devices(cpu_devices)
+    chosen = local_device_ids is not None or "JAX_LOCAL_DEVICE_IDS" in os.environ
+    if not chosen and not compat.backend_started():
+        local_device_ids = _environment.paddles_gpus()
+        chosen = local_device_ids is not None
     _set_gpus(local_device_ids)
     accelerated = gpus.uses_accelerators(jax.config.values["jax_platforms"])
     if tune := tune and tuning.enabled() and not accelerated:
@@ -73,18 +78,20 @@ def initialize(
     cluster = cluster or _join.launched_as()
     has_peers = cluster.size > 1 if cluster else auto_detect
     if not has_peers:
+        require_alone()
+        if accelerated:  # NCCL also opens sockets between the GPUs of one process.
+            network.confine_nccl(address=network.LOOPBACK)
         return
     if compat.backend_started():
         raise RuntimeError(f"JAX has already started, so this process cannot join. {_TOO_LATE}")
     if tune:
         tuning.stop_preempting()
     if cluster:
-        chosen = local_device_ids is not None or "JAX_LOCAL_DEVICE_IDS" in os.environ
         _join.join(cluster, seconds, share_gpus=accelerated and not chosen)
     else:
-        _join.connect(seconds, local_device_ids=local_device_ids)
+        _join.join_detected(seconds, local_device_ids)
     if health.current(seconds):
-        _join.open_connections()
+        _backend.start(seconds)
 
 
 def _set_cpu_devices(count: int | None) -> None:

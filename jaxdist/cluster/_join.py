@@ -1,20 +1,18 @@
 """Connecting the processes of a job, within a deadline and on the right addresses and GPUs."""
 
 import concurrent.futures
-import contextlib
 import math
 import os
 import signal
 import socket
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from jaxdist._compat import cluster as compat
 from jaxdist.cluster import health
-from jaxdist.cluster._gather import barrier, gather
+from jaxdist.cluster._gather import gather_before_backend
 from jaxdist.cluster._spec import ClusterSpec
 from jaxdist.cluster.health import Fault, FaultLog
 from jaxdist.cluster.host import gpus, network
@@ -30,11 +28,8 @@ _joined: ClusterSpec | None = None
 def join(cluster: ClusterSpec, timeout: float, *, share_gpus: bool) -> None:
     """Joins a job of several processes. It starts no backend."""
     global _joined
-    coordinator = str(cluster.coordinator)
-    interface = cluster.interface or os.environ.get("JAXDIST_INTERFACE")
-    if interface:
-        network.require_interface(interface)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    interface = _interface(cluster.interface)
+    coordinator = network.dialled_address(str(cluster.coordinator), interface)
     network.bypass_proxy(coordinator)
     options = {
         "coordinator_address": coordinator,
@@ -44,18 +39,47 @@ def join(cluster: ClusterSpec, timeout: float, *, share_gpus: bool) -> None:
     }
     route = None
     if cluster.rank == 0:
-        _coordinate(cluster, timeout, options)
+        _coordinate(cluster, network.listening_address(coordinator, interface), timeout, options)
     else:
         route = _await_coordinator(coordinator, timeout)
-        connect(timeout, **options)
+        _connect(timeout, **options)
     _joined = cluster
     os.environ[_PLACE_TAKEN] = repr(cluster)
     health.current(timeout)
-
-    routes = gather("routes", route)
-    address = None if interface else network.reachable_address(cluster.rank, routes)
-    compat.bind_gloo(address=address, interface=interface)
+    _confine_collectives(cluster.rank, route, interface)
     _share_gpus(cluster, wanted=share_gpus)
+
+
+def join_detected(timeout: float, local_device_ids: int | Sequence[int] | None) -> None:
+    """Joins the TPU pod or Kubernetes job that JAX finds. It starts no backend."""
+    interface = _interface(None)
+
+    def dialled(coordinator: str, size: int) -> str:
+        if size == 1:
+            return network.on_loopback(coordinator)
+        return network.dialled_address(coordinator, interface)
+
+    with compat.addresses(dialled, lambda address: network.listening_address(address, interface)):
+        _connect(timeout, local_device_ids=local_device_ids)
+    if not (watchdog := health.current(timeout)):
+        network.confine_nccl(address=network.LOOPBACK)
+        return
+    rank, coordinator = watchdog.store.rank, watchdog.store.coordinator
+    route = _await_coordinator(dialled(coordinator, watchdog.store.size), timeout) if rank else None
+    _confine_collectives(rank, route, interface)
+
+
+def _interface(chosen: str | None) -> str | None:
+    if interface := chosen or os.environ.get("JAXDIST_INTERFACE") or None:
+        network.require_interface(interface)
+    return interface
+
+
+def _confine_collectives(rank: int, route: tuple[str, str] | None, interface: str | None) -> None:
+    routes = gather_before_backend("routes", route)
+    address = None if interface else network.reachable_address(rank, routes)
+    compat.bind_gloo(address=address, interface=interface)
+    network.confine_nccl(address=address, interface=interface)
 
 
 def launched_as() -> ClusterSpec | None:
@@ -81,7 +105,7 @@ def require_joined(cluster: ClusterSpec) -> None:
         )
 
 
-def connect(timeout: float, **options: Any) -> None:
+def _connect(timeout: float, **options: Any) -> None:
     """Calls `jax.distributed.initialize` on a thread, since nothing can interrupt it."""
     import jax
 
@@ -110,53 +134,14 @@ def connect(timeout: float, **options: Any) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def open_connections() -> None:
-    """Runs a tiny collective now: the first one gives a late peer 30 s, whatever `timeout` is."""
-    import jax
-    import numpy as np
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-    with health.busy("starting its devices"):
-        mesh = Mesh(np.array(jax.devices()), ("all",))
-        everywhere = PartitionSpec()
-        one = jax.make_array_from_callback(
-            (), NamedSharding(mesh, everywhere), lambda _: np.float32(1)
-        )
-        total = jax.shard_map(
-            lambda x: jax.lax.psum(x, "all"),
-            mesh=mesh,
-            in_specs=everywhere,
-            out_specs=everywhere,
-            check_vma=False,
-        )
-        compiled = jax.jit(total).lower(one).compile()
-    barrier("jaxdist.initialize")
-    with _without_stdout():
-        health.launch_collective("the first collective", compiled, one).block_until_ready()
-
-
-@contextlib.contextmanager
-def _without_stdout() -> Iterator[None]:
-    """Hides Gloo's greeting, which calls each device a rank and would spoil piped output."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(original, 1)
-        os.close(original)
-
-
-def _coordinate(cluster: ClusterSpec, timeout: float, options: dict[str, Any]) -> None:
-    address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or str(cluster.coordinator)
-    listening = network.listening_address(address)
+def _coordinate(
+    cluster: ClusterSpec, listening: str, timeout: float, options: dict[str, Any]
+) -> None:
     try:
         with compat.roll_call(math.ceil(timeout)):
-            connect(timeout, coordinator_bind_address=listening, **options)
+            _connect(timeout, coordinator_bind_address=listening, **options)
     except TimeoutError:
-        late = f"did not join at {cluster.coordinator} within {timeout:g} s"
+        late = f"did not join at {listening} within {timeout:g} s"
         listed = Fault((), f'the ranks listed above as "timed out task names" {late}')
         raise _absence(Fault((1,), late) if cluster.size == 2 else listed) from None
 
@@ -196,7 +181,7 @@ def _share_gpus(cluster: ClusterSpec, *, wanted: bool) -> None:
     # Under Slurm every task may call its own GPU "0", so the UUIDs are compared as well.
     view = [socket.gethostname(), gpus.installed_gpus(), visible] if visible else None
     order = cluster.rank if cluster.local_rank is None else cluster.local_rank
-    everyone = enumerate(gather("gpus", [view, order]))
+    everyone = enumerate(gather_before_backend("gpus", [view, order]))
     rivals = sorted((place, rank) for rank, (theirs, place) in everyone if theirs == view)
     if visible and len(rivals) > 1:
         position = rivals.index((order, cluster.rank))

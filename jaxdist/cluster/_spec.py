@@ -1,12 +1,11 @@
-"""A process's place in its job, and how each launcher's environment describes it."""
+"""A process's place in its job."""
 
 import dataclasses
 import os
-import re
-import zlib
 from collections.abc import Mapping
 
-from jaxdist.cluster.host.network import LOOPBACK, join_address, split_address
+from jaxdist.cluster import _environment
+from jaxdist.cluster.host.network import split_address
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +53,16 @@ class ClusterSpec:
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] | None = None) -> "ClusterSpec | None":
-        """Reads the variables of `jaxdist launch`, torchrun, Paddle, Open MPI or Slurm.
+        """Reads the variables that a launcher has set. No host is contacted.
 
-        They are tried in that order, since the earlier ones often run inside the later ones.
-        No host is contacted.
+        It tries `jaxdist launch`, torchrun, Paddle, Open MPI, MPICH or Intel MPI, Slurm and
+        Kubeflow in that order, since the earlier ones often run inside the later ones.
 
         Returns:
             The spec, or None if no launcher started this process.
+
+        Raises:
+            ValueError: The variables are incomplete, or are those of an unknown launcher.
 
         Examples:
             >>> spec = ClusterSpec.from_environment(
@@ -69,116 +71,17 @@ class ClusterSpec:
             >>> spec.rank, spec.size, spec.coordinator
             (3, 4, 'node0:29500')
         """
-        env = {k: v for k, v in (os.environ if environ is None else environ).items() if v.strip()}
-        for launcher, markers, read in _LAUNCHERS:
-            if all(marker in env for marker in markers):
-                try:
-                    return read(env)
-                except KeyError as error:
-                    problem = f"{error.args[0]} is not set."
-                except ValueError as error:
-                    problem = str(error)
-                raise ValueError(
-                    f"{' and '.join(markers)} in the environment suggest {launcher}, but the rest "
-                    f"does not fit. {problem}"
-                )
-        return None
-
-
-_Environment = Mapping[str, str]
-_OVERRIDE = "JAX_COORDINATOR_ADDRESS"
-
-
-def _number(env: _Environment, *names: str) -> int:
-    """Returns the first of these variables that is set."""
-    name = next((name for name in names if name in env), names[0])
-    if not env[name].strip().isdecimal():
-        raise ValueError(f"{name} is {env[name]!r}, which is no whole number.")
-    return int(env[name])
-
-
-def _optional(env: _Environment, *names: str) -> int | None:
-    return _number(env, *names) if any(name in env for name in names) else None
-
-
-def _port_of_job(env: _Environment, *identity: str) -> int:
-    """Returns a port that a job's ranks agree on unaided, below those that kernels hand out."""
-    job = "/".join(env.get(name, "") for name in identity)
-    return _optional(env, "MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000
-
-
-def _jaxdist(env: _Environment) -> ClusterSpec:
-    rank, size = _number(env, "JAXDIST_RANK"), _number(env, "JAXDIST_SIZE")
-    coordinator = env["JAXDIST_COORDINATOR"] if size > 1 else None
-    return ClusterSpec(rank, size, coordinator, _optional(env, "JAXDIST_LOCAL_RANK"))
-
-
-def _torchrun(env: _Environment) -> ClusterSpec:
-    rank, size = _number(env, "RANK"), _number(env, "WORLD_SIZE")
-    coordinator = env.get(_OVERRIDE)
-    if size > 1 and not coordinator:
-        one_host = _optional(env, "LOCAL_WORLD_SIZE") == size
-        port = _number(env, "MASTER_PORT")
-        if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            # torchrun's own store holds MASTER_PORT. Its neighbours may be taken too: by outgoing
-            # connections if the kernel chose it, or by the next job if a person did.
-            port = 10000 + port % 10000 + (10000 if port // 10000 == 1 else 0)
-        coordinator = join_address(LOOPBACK if one_host else env["MASTER_ADDR"], port)
-    return ClusterSpec(rank, size, coordinator, _optional(env, "LOCAL_RANK"))
-
-
-def _paddle(env: _Environment) -> ClusterSpec:
-    endpoints = re.findall(r"[^,\s]+", env.get("PADDLE_TRAINER_ENDPOINTS", ""))
-    size = _optional(env, "PADDLE_TRAINERS_NUM") or len(endpoints) or 1
-    if endpoints and len(endpoints) != size:
+        env = _environment.without_blanks(os.environ if environ is None else environ)
+        if (launcher := _environment.find_launcher(env)) is None:
+            return None
+        try:
+            place = launcher.read(env)
+            return cls(*place) if place else None
+        except KeyError as error:
+            problem = f"{error.args[0]} is not set."
+        except ValueError as error:
+            problem = str(error)
         raise ValueError(
-            f"PADDLE_TRAINERS_NUM is {size}, but PADDLE_TRAINER_ENDPOINTS lists {len(endpoints)}."
+            f"{' and '.join(launcher.markers)} in the environment suggest {launcher.name}, but the "
+            f"rest does not fit. {problem}"
         )
-    coordinator = env.get(_OVERRIDE)
-    if size > 1 and not coordinator:
-        if endpoints:
-            hosts, ports = zip(*map(split_address, endpoints), strict=True)
-            coordinator = join_address(LOOPBACK if len(set(hosts)) == 1 else hosts[0], ports[0])
-        else:
-            coordinator = env.get("PADDLE_MASTER") or env["PADDLE_TRAINER_ENDPOINTS"]
-    local_rank = _optional(env, "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE")
-    return ClusterSpec(_number(env, "PADDLE_TRAINER_ID"), size, coordinator, local_rank)
-
-
-def _open_mpi(env: _Environment) -> ClusterSpec:
-    rank, size = _number(env, "OMPI_COMM_WORLD_RANK"), _number(env, "OMPI_COMM_WORLD_SIZE")
-    coordinator = env.get(_OVERRIDE)
-    if size > 1 and not coordinator:
-        one_host = _optional(env, "OMPI_COMM_WORLD_LOCAL_SIZE") == size
-        if not one_host and "MASTER_ADDR" not in env:
-            raise ValueError(
-                "Open MPI does not say where rank 0 runs. Add "
-                f"`-x {_OVERRIDE}=HOST:PORT` to mpirun, with its host and a free port."
-            )
-        port = _port_of_job(env, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
-        coordinator = join_address(LOOPBACK if one_host else env["MASTER_ADDR"], port)
-    return ClusterSpec(rank, size, coordinator, _optional(env, "OMPI_COMM_WORLD_LOCAL_RANK"))
-
-
-def _slurm(env: _Environment) -> ClusterSpec:
-    rank = _number(env, "SLURM_PROCID")
-    size = _number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
-    coordinator = env.get(_OVERRIDE)
-    if size > 1 and not coordinator:
-        nodes = env["SLURM_STEP_NODELIST"].strip()
-        # The first node of `rack[1-2]n[07,09],login`: the start of every range, up to a comma.
-        first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
-        one_host = first == re.sub(r"[\[\]]", "", nodes)
-        port = _port_of_job(env, "SLURM_JOB_ID", "SLURM_STEP_ID")
-        coordinator = join_address(LOOPBACK if one_host else first, port)
-    return ClusterSpec(rank, size, coordinator, _optional(env, "SLURM_LOCALID"))
-
-
-_LAUNCHERS = (
-    ("`jaxdist launch`", ("JAXDIST_RANK",), _jaxdist),
-    ("torchrun", ("RANK", "WORLD_SIZE"), _torchrun),
-    ("Paddle's launcher", ("PADDLE_TRAINER_ID",), _paddle),
-    ("Open MPI", ("OMPI_COMM_WORLD_RANK",), _open_mpi),
-    # Only srun sets a step's nodes. A batch script has SLURM_NTASKS too, yet runs once.
-    ("Slurm's srun", ("SLURM_PROCID", "SLURM_STEP_NODELIST"), _slurm),
-)

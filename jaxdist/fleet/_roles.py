@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from jaxdist import cluster
 from jaxdist._compat import cluster as compat
 from jaxdist.cluster import ClusterSpec
+from jaxdist.cluster.host import network
 from jaxdist.fleet import _markers
 
 Endpoints = str | Sequence[str]
@@ -105,6 +106,7 @@ class UserDefinedRoleMaker(RoleMaker):
         except (TypeError, ValueError) as error:
             raise type(error)(f"current_id={current_id!r}, worker_num={size!r}: {error}") from None
         self._endpoints = endpoint_list("server_endpoints", server_endpoints or []) or workers
+        self._one_host = len({worker.rpartition(":")[0] for worker in workers}) == 1
 
     def _cluster(self) -> ClusterSpec:
         if self._size == 1:
@@ -114,7 +116,10 @@ class UserDefinedRoleMaker(RoleMaker):
                 f"{self._size} workers need a coordinator. Give the role maker "
                 'server_endpoints=["HOST:PORT"], with worker 0\'s host and a free port.'
             )
-        return ClusterSpec(self._rank, self._size, self._endpoints[0])
+        first = self._endpoints[0]
+        return ClusterSpec(
+            self._rank, self._size, network.on_loopback(first) if self._one_host else first
+        )
 
 
 class PaddleCloudRoleMaker(RoleMaker):
@@ -142,6 +147,7 @@ def init(
     is_collective: bool = False,
     *,
     timeout: float | None = None,
+    auto_detect: bool = False,
 ) -> None:
     """Joins the other workers through `jaxdist.initialize`, so call it before other use of JAX.
 
@@ -151,6 +157,8 @@ def init(
         role_maker: By default a `PaddleCloudRoleMaker`.
         is_collective: Unused: training is always collective.
         timeout: The seconds to wait for a peer, as for `jaxdist.initialize`.
+        auto_detect: If neither a role nor a launcher gives the place, lets JAX look for a TPU pod
+            or a Kubernetes job. A TPU pod needs it.
 
     Examples:
         >>> init(UserDefinedRoleMaker(current_id=0, role=Role.WORKER, worker_num=1))
@@ -162,7 +170,9 @@ def init(
     store = compat.open_store()
     # A launcher may have chosen another coordinator than the role's for the very same job.
     joined = store is not None and (store.rank, store.size) == (role._rank, role._size)
-    cluster.initialize(None if joined else role._cluster(), timeout=timeout)
+    cluster.initialize(
+        None if joined else role._cluster(), timeout=timeout, auto_detect=auto_detect
+    )
     _role = role
 
 
@@ -178,7 +188,12 @@ def _checked(role_maker: RoleMaker) -> RoleMaker:
 def _current() -> RoleMaker:
     """Returns the place in the job that was joined, or else `init`'s, or else the launcher's."""
     if store := compat.open_store():
-        return RoleMaker(store.rank, store.size)
+        import jax
+
+        # On a TPU pod the two differ, and training goes by JAX's number.
+        return RoleMaker(
+            jax.process_index() if compat.backend_started() else store.rank, store.size
+        )
     return _role or PaddleCloudRoleMaker()
 
 
@@ -201,8 +216,9 @@ def check_all_trainers_ready(
 ) -> None:
     """Returns once every worker has called it with this folder and epoch. It needs no `init`.
 
-    Each worker writes `ready.<epoch>.<rank>.done`. The files stay, so give each run its own
-    folder. One worker alone writes nothing. Workers that have joined can use `jaxdist.barrier`.
+    Each worker writes `ready.<epoch>.<rank>.done`. The files stay, and those of an earlier run
+    do not count. One worker alone writes nothing. Workers that have joined can use
+    `jaxdist.barrier`.
 
     Args:
         ready_path: A folder that all workers have mounted. It is made if need be.

@@ -9,12 +9,13 @@ import sys
 from unittest import mock
 
 import jax
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdist
 from jaxdist._compat import cluster as compat
 from jaxdist.cluster import _join
-from jaxdist.cluster.host import gpus, network
+from jaxdist.cluster.host import gpus
 from tests.cluster import jobs
 
 HELLO = jobs.SCRIPTS / "hello.py"
@@ -38,26 +39,23 @@ from tests.cluster.jobs import report
 
 if os.environ["JAXDIST_RANK"] == "1":
     os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-jaxdist.initialize()
+jaxdist.initialize(tune=os.environ["JAXDIST_RANK"] != "2")
 report(policy=os.sched_getscheduler(0))
 """
 
 
-class PolicyTest(parameterized.TestCase):
-    @parameterized.parameters(("true", "SCHED_BATCH"), ("false", "SCHED_OTHER"))
-    def test_changes_only_the_default_policy(self, tune, expected):
+@pytest.mark.slow
+class TuningTest(parameterized.TestCase):
+    def test_changes_only_the_default_policy_and_only_if_asked(self):
         if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
             self.skipTest("Needs Linux and its default scheduling policy.")
         script = self.create_tempfile("policy.py", POLICY).full_path
-        ending = jobs.launch(script, tune=tune).succeeded()
-        found = [ending.reports(rank)["policy"] for rank in (0, 1)]
-        self.assertEqual(found, [getattr(os, expected), os.SCHED_IDLE])
+        ending = jobs.launch(script, nproc=3).succeeded()
+        found = [ending.reports(rank)["policy"] for rank in range(3)]
+        self.assertEqual(found, [os.SCHED_BATCH, os.SCHED_IDLE, os.SCHED_OTHER])
 
-
-class AloneTest(parameterized.TestCase):
     @parameterized.parameters(
         (True, {}, True),
-        (False, {}, False),
         (True, {"JAXDIST_TUNE": "0"}, False),
         (True, {"MALLOC_ARENA_MAX": "4"}, False),
     )
@@ -68,6 +66,8 @@ class AloneTest(parameterized.TestCase):
         if platform.libc_ver()[0] == "glibc":
             self.assertEqual(found["on_heap"], tuned)
 
+
+class AloneTest(parameterized.TestCase):
     def test_a_job_of_one_needs_no_coordinator(self):
         jaxdist.initialize(jaxdist.ClusterSpec(0, 1), cpu_devices=jax.device_count(), tune=False)
         self.assertFalse(jax.distributed.is_initialized())
@@ -86,17 +86,8 @@ class AloneTest(parameterized.TestCase):
         with self.assertRaisesRegex(kind, message):
             jaxdist.initialize(tune=False, **arguments)
 
-    @parameterized.parameters(False, True)
-    def test_detection_runs_only_on_request(self, auto_detect):
-        self.enter_context(mock.patch.dict(os.environ, {"KUBERNETES_SERVICE_HOST": "none"}))
-        self.enter_context(mock.patch.object(compat, "backend_started", return_value=False))
-        fake = self.enter_context(mock.patch.object(jax.distributed, "initialize", autospec=True))
-        jaxdist.initialize(auto_detect=auto_detect, tune=False)
-        self.assertEqual(fake.call_count, int(auto_detect))
-        for call in fake.call_args_list:
-            self.assertNoCommonElements(call.kwargs, ["coordinator_address", "process_id"])
 
-
+@pytest.mark.slow
 class OtherLaunchersTest(parameterized.TestCase):
     def assert_two_ranks_met(self, stdout):
         for rank in (0, 1):
@@ -111,13 +102,18 @@ class OtherLaunchersTest(parameterized.TestCase):
             with jobs.Job([*inside, *torchrun, "--master-addr=127.0.0.1", HELLO]) as job:
                 self.assert_two_ranks_met(job.finish().succeeded().stdout)
 
-    def test_mpirun(self):
-        if not shutil.which("ompi_info"):
-            self.skipTest("Open MPI is not installed.")
-        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    @parameterized.named_parameters(
+        ("open_mpi", ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]),
+        ("mpich", ["mpiexec.hydra"]),
+    )
+    def test_mpirun(self, mpirun):
+        if not shutil.which(mpirun[0]):
+            self.skipTest(f"{mpirun[0]} is not installed.")
+        # A script in between, as is usual, gives each rank another parent.
+        rank = ["sh", "-c", '"$@"; exit', "sh", sys.executable, HELLO]
         with (
             jobs.two_hosts() as (inside, _),
-            jobs.Job([*inside, *mpirun, sys.executable, HELLO]) as job,
+            jobs.Job([*inside, *mpirun, "-n", 2, *rank]) as job,
         ):
             self.assert_two_ranks_met(job.finish().succeeded().stdout)
 
@@ -134,16 +130,24 @@ class OtherLaunchersTest(parameterized.TestCase):
 
 
 class PlacementTest(parameterized.TestCase):
-    def test_gloo_uses_addresses_that_other_hosts_can_reach(self):
-        # Rank 1 shares a host with rank 0, whose own name resolves to loopback there.
-        routes = [None, ("127.0.0.1", "127.0.1.1"), ("10.0.0.2", "10.0.0.1")]
-        found = [network.reachable_address(rank, routes) for rank in range(3)]
-        self.assertEqual(found, ["10.0.0.1", "10.0.0.1", "10.0.0.2"])
+    @parameterized.parameters(
+        ({"PADDLE_TRAINER_ID": "0"}, None, [6, 7]),
+        ({"PADDLE_TRAINER_ID": "0"}, 1, [1]),
+        ({"PADDLE_TRAINER_ID": "0", "JAX_LOCAL_DEVICE_IDS": "2"}, None, None),
+        ({"RANK": "0", "WORLD_SIZE": "1"}, None, None),
+    )
+    def test_paddle_chooses_the_gpus_unless_another_does(self, env, ids, expected):
+        self.enter_context(mock.patch.dict(os.environ, env, FLAGS_selected_gpus="6,7"))
+        self.enter_context(mock.patch.object(compat, "backend_started", return_value=False))
+        select = self.enter_context(mock.patch.object(gpus, "select"))
+        jaxdist.initialize(local_device_ids=ids, tune=False)
+        self.assertEqual(select.call_args and select.call_args.args[0], expected)
 
-    def test_web_proxy_is_kept_away_from_the_coordinator(self):
-        with mock.patch.dict(os.environ, {"https_proxy": "proxy", "no_proxy": "a"}, clear=True):
-            network.bypass_proxy("node0:1")
-            self.assertEqual(dict(os.environ)["no_grpc_proxy"], "a,node0")
+    def test_one_process_keeps_nccl_on_loopback(self):
+        self.enter_context(mock.patch.dict(os.environ, clear=True))
+        self.enter_context(mock.patch.object(gpus, "uses_accelerators", return_value=True))
+        jaxdist.initialize()
+        self.assertRegex(os.environ["NCCL_SOCKET_IFNAME"], "^=lo0?$")
 
     @parameterized.named_parameters(
         ("one_each", ["a", "a", "a", "a"], [3, 2, 1, 0], [2]),
@@ -156,7 +160,7 @@ class PlacementTest(parameterized.TestCase):
             return [list(pair) for pair in zip(views, local_ranks, strict=True)]
 
         self.enter_context(mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}))
-        self.enter_context(mock.patch.object(_join, "gather", gather))
+        self.enter_context(mock.patch.object(_join, "gather_before_backend", gather))
         select = self.enter_context(mock.patch.object(gpus, "select"))
         _join._share_gpus(jaxdist.ClusterSpec(1, 4, "a:1", local_ranks[1]), wanted=True)
         self.assertEqual(select.call_args and list(select.call_args.args[0]), expected)

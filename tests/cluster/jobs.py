@@ -14,11 +14,15 @@ import time
 import unittest
 import uuid
 
+import psutil
+
 ROOT = pathlib.Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "cluster" / "scripts"
 PATIENCE = 180  # Seconds. Only a hang should reach this, however loaded the machine is.
 _MARK = "TEST_JOB_MARK"
-_LAUNCHERS_VARIABLES = re.compile(r"(JAXDIST|SLURM|OMPI|PADDLE|MASTER)_.*|RANK|WORLD_SIZE")
+_LAUNCHERS_VARIABLES = re.compile(
+    r"(JAXDIST|SLURM|OMPI|PMIX?|PADDLE|MASTER|NCCL)_.*|RANK|WORLD_SIZE"
+)
 
 
 def command(*args, nproc=2, **flags):
@@ -37,6 +41,12 @@ def report(**values):
     """For scripts: prints values that `Ending.reports` returns, in one write."""
     sys.stdout.write(f"REPORT {json.dumps(values)}\n")
     sys.stdout.flush()
+
+
+def listening_addresses():
+    """For scripts: returns the IP addresses on which this process listens."""
+    sockets = psutil.Process().net_connections("tcp")
+    return sorted({s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"})
 
 
 @dataclasses.dataclass(frozen=True)

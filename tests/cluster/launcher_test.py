@@ -3,10 +3,14 @@
 import os
 import signal
 import socket
+import subprocess
 import textwrap
+import time
 
+import pytest
 from absl.testing import absltest, parameterized
 
+from jaxdist.cluster.host.network import free_port
 from tests.cluster import jobs
 
 PRELUDE = """
@@ -16,6 +20,7 @@ rank = int(os.environ["JAXDIST_RANK"])
 """
 
 
+@pytest.mark.slow
 class LauncherTest(parameterized.TestCase):
     def script(self, source):
         return self.create_tempfile("script.py", PRELUDE + textwrap.dedent(source)).full_path
@@ -62,6 +67,52 @@ class LauncherTest(parameterized.TestCase):
         self.assertEqual(sorted(ending.stdout.splitlines()), expected)
         errors = [line[9:] for line in ending.stderr.splitlines() if line.startswith("[rank 1] ")]
         self.assertEqual(errors, ["10%", "20%", "windows", "", "\ufffd no end"])
+
+    @parameterized.parameters(True, False)
+    def test_slow_reader_gets_all_output_though_a_daemon_holds_the_pipe(self, blocking):
+        done = self.create_tempdir().full_path
+        script = self.script("""
+            subprocess.Popen(["cat"], stdin=open(sys.argv[2]), process_group=0)
+            print("".join(f"{i} {'x' * 20}\\n" for i in range(1500)), "FINAL")
+            open(f"{sys.argv[1]}/{rank}", "w").close()
+        """)
+        os.mkfifo(fifo := self.create_tempdir().full_path + "/fifo")
+        self.addCleanup(os.close, os.open(fifo, os.O_RDWR))  # Closing it ends the daemons.
+        reader, writer = os.pipe()
+        os.set_blocking(writer, blocking)
+        command, env = jobs.command(script, done, fifo), os.environ | {"PYTHONPATH": str(jobs.ROOT)}
+        with subprocess.Popen(command, stdout=writer, env=env) as job, open(reader) as output:
+            os.close(writer)
+            while len(os.listdir(done)) < 2 and job.poll() is None:
+                time.sleep(0.01)
+            with self.assertRaises(subprocess.TimeoutExpired):
+                job.wait(1)
+            lines = output.read().splitlines()
+        self.assertEqual((job.returncode, len(lines)), (0, 3002))
+        self.assertContainsSubset(["[rank 0]  FINAL", "[rank 1]  FINAL"], lines)
+
+    def test_output_lost_to_a_full_disk_is_a_failure(self):
+        if not os.path.exists("/dev/full"):
+            self.skipTest("Needs /dev/full.")
+        command = jobs.command(self.script("print('result')"))
+        with jobs.Job(["sh", "-c", '"$@" > /dev/full', "sh", *command]) as job:
+            ending = job.finish()
+        self.assertEqual(ending.status, 1)
+        self.assertIn("output was lost: No space left", ending.last_line)
+
+    def test_one_node_stays_on_loopback_whatever_its_name(self):
+        script = self.script("report(at=os.environ['JAXDIST_COORDINATOR'])")
+        port = free_port()
+        ending = jobs.launch(script, coordinator=f"node0.invalid:{port}").succeeded()
+        self.assertEqual(ending.reports()["at"], f"127.0.0.1:{port}")
+
+    @parameterized.parameters((143, "requeue 7\n"), (1, ""), (0, ""))
+    def test_slurm_script_of_the_docs_requeues_after_sigterm_alone(self, status, expected):
+        page = (jobs.ROOT / "docs" / "clusters.md").read_text()
+        script = page[page.index("#!/bin/bash") :].split("```")[0]
+        slurm = f'SLURM_JOB_ID=7; srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}\n'
+        ending = subprocess.run(["bash", "-c", slurm + script], capture_output=True, text=True)
+        self.assertEqual((ending.returncode, ending.stdout), (status, expected))
 
     def test_gpus_are_disjoint(self):
         script = self.script("report(gpus=os.environ['CUDA_VISIBLE_DEVICES'])")

@@ -3,12 +3,14 @@
 import signal
 import threading
 
+import pytest
 from absl.testing import absltest
 
 from jaxdist import cluster
 from tests.cluster import jobs
 
 
+@pytest.mark.slow
 class ThreeProcessesTest(absltest.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -32,11 +34,8 @@ class ThreeProcessesTest(absltest.TestCase):
             self.assertRegex(line, r"^\[rank \d\] REPORT ")
 
     def test_everything_listens_on_loopback(self):
-        if "listening" not in self.ranks[0]:
-            self.skipTest("Needs /proc.")
-        addresses = {address for rank in self.ranks for address in rank["listening"]}
-        self.assertNotEmpty(addresses)
-        self.assertContainsSubset(addresses, {"0100007F", "0000000000000000FFFF00000100007F"})
+        self.assertEqual(self.common("listening"), ["127.0.0.1"])
+        self.assertRegex(self.common("nccl"), "^=lo0?$")
 
     def test_gather_keeps_rounds_apart_and_leaks_no_keys(self):
         expected = [[{"value": 10 * turn + rank} for rank in range(3)] for turn in range(30)]

@@ -1,5 +1,7 @@
 """Reading each launcher's environment. No host that is named here is contacted."""
 
+from unittest import mock
+
 from absl.testing import absltest, parameterized
 
 from jaxdist import ClusterSpec
@@ -12,6 +14,10 @@ def read(text):
 TORCH = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 MASTER_ADDR=node0 MASTER_PORT=29500"
 PADDLE = "PADDLE_TRAINER_ID=1 PADDLE_TRAINERS_NUM=2"
 MPI = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1"
+MPICH = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"
+KUBEFLOW = "JAX_PROCESS_ID=1 JAX_NUM_PROCESSES=2"
+PORT = "JAX_COORDINATOR_PORT=9"
+PTY = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=n[1-2] SLURM_PTY_PORT=4000"
 SLURM = "SLURM_PROCID=2 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=0 SLURM_JOB_ID=77"
 
 
@@ -34,7 +40,28 @@ class EnvironmentTest(parameterized.TestCase):
         (f"{MPI} JAX_COORDINATOR_ADDRESS=a:9", (3, 4, "a:9", 1)),
         (f"{MPI} MASTER_ADDR=a MASTER_PORT=9", (3, 4, "a:9", 1)),
         (f"{MPI} OMPI_COMM_WORLD_LOCAL_SIZE=4 MASTER_PORT=9", (3, 4, "127.0.0.1:9", 1)),
+        (
+            f"{MPI} OMPI_MCA_orte_hnp_uri=15.0;tcp://10.0.0.1,10.1.0.1:3 {PORT}",
+            (3, 4, "10.0.0.1:9", 1),
+        ),
+        (f"{MPI} OMPI_MCA_orte_hnp_uri=15.0;tcp6://[fd00::1]:3 {PORT}", (3, 4, "[fd00::1]:9", 1)),
+        (f"{MPICH} JAX_COORDINATOR_ADDRESS=a:9", (3, 4, "a:9", 1)),
+        (f"{MPICH} MASTER_ADDR=a MASTER_PORT=9", (3, 4, "a:9", 1)),
+        (f"{MPICH} MPI_LOCALNRANKS=4 {PORT}", (3, 4, "127.0.0.1:9", 1)),
+        (f"{KUBEFLOW} JAX_COORDINATOR_ADDRESS=a:9", (1, 2, "a:9")),
+        (f"{KUBEFLOW} JAX_COORDINATOR_ADDRESS=a {PORT}", (1, 2, "a:9")),
+        (f"{TORCH} {PORT}", (5, 8, "node0:9", 1)),
+        (f"{TORCH} LOCAL_WORLD_SIZE=8 JAX_COORDINATOR_ADDRESS=a:7", (5, 8, "127.0.0.1:7", 1)),
+        (f"{SLURM} SLURM_STEP_NODELIST=n[1-2] MASTER_PORT=8 {PORT}", (2, 4, "n1:9", 0)),
+        (f"{PTY} SLURM_PROCID=1 {PORT}", (1, 4, "n1:9")),
         # The innermost launcher counts.
+        (f"{PTY} {MPICH} {PORT}", (3, 4, "n1:9", 1)),
+        (
+            f"{SLURM} SLURM_STEP_NODELIST=n2 SLURM_JOB_NODELIST=n[1-2] {MPICH} {PORT}",
+            (3, 4, "n1:9", 1),
+        ),
+        (f"{SLURM} SLURM_STEP_NODELIST=n1 PMI_RANK=3 PMI_SIZE=8 {PORT}", (3, 8, "127.0.0.1:9")),
+        (f"{SLURM} SLURM_STEP_NODELIST=n[1-2] PMI_RANK=2 PMI_SIZE=4 {PORT}", (2, 4, "n1:9", 0)),
         (f"{SLURM} SLURM_STEP_NODELIST=n[1-2] {TORCH}", (5, 8, "node0:29500", 1)),
         (f"{SLURM} SLURM_STEP_NODELIST=n[1-2] {MPI} MASTER_ADDR=a MASTER_PORT=9", (3, 4, "a:9", 1)),
         (f"{TORCH} JAXDIST_RANK=1 JAXDIST_SIZE=2 JAXDIST_COORDINATOR=a:9", (1, 2, "a:9")),
@@ -63,9 +90,42 @@ class EnvironmentTest(parameterized.TestCase):
         self.assertLen(ports, 4)
         self.assertTrue(all(1024 < port < 32768 for port in ports))
 
-    @parameterized.parameters("", "RANK=3", "RANK= WORLD_SIZE=", "SLURM_PROCID=0 SLURM_NTASKS=8")
+    @parameterized.parameters(
+        "",
+        "RANK=3",
+        "RANK= WORLD_SIZE=",
+        "SLURM_PROCID=0 SLURM_NTASKS=8",
+        PTY,
+        f"{PTY} PMI_RANK=0 PMI_SIZE=4",
+        "PMIX_RANK=0",
+    )
     def test_no_launcher(self, environment):
         self.assertIsNone(read(environment))
+
+    @parameterized.named_parameters(
+        ("typed_into_the_shell", ["python train.py", "bash -l"], None),
+        ("shell_in_a_container", ["python train.py", "bash", "apptainer shell image"], None),
+        ("srun_typed_into_the_shell", ["python train.py"], 4),
+        ("through_a_script", ["python train.py", "bash run.sh"], 4),
+    )
+    def test_task_0_with_a_terminal(self, up_to_the_task, size):
+        own, *parents = (
+            mock.Mock(pid=pid, cmdline=command.split)
+            for pid, command in enumerate([*up_to_the_task, "slurmstepd"], 1)
+        )
+        own.parents = lambda: parents
+        with mock.patch("psutil.Process", return_value=own):
+            spec = read(f"{PTY} SLURM_TASK_PID={len(up_to_the_task)}")
+        self.assertEqual(spec and spec.size, size)
+
+    def test_two_mpich_jobs_on_one_host_take_different_ports(self):
+        def coordinator(*ancestors):
+            parents = [mock.Mock(pid=pid, environ=env.split) for pid, env in ancestors]
+            with mock.patch("psutil.Process", return_value=mock.Mock(parents=lambda: parents)):
+                return read(f"{MPICH} MPI_LOCALNRANKS=4").coordinator
+
+        self.assertEqual(coordinator((10, "")), coordinator((11, "PMI_RANK"), (10, "")))
+        self.assertNotEqual(coordinator((10, "")), coordinator((20, "")))
 
     @parameterized.parameters(
         ("RANK=0 WORLD_SIZE=2 MASTER_PORT=1", "torchrun.*MASTER_ADDR is not set"),
@@ -74,6 +134,9 @@ class EnvironmentTest(parameterized.TestCase):
         (PADDLE, "PADDLE_TRAINER_ENDPOINTS is not set"),
         (f"{PADDLE} PADDLE_TRAINER_ENDPOINTS=a:1", "is 2, but .* lists 1"),
         (MPI, "-x JAX_COORDINATOR_ADDRESS=HOST:PORT"),
+        (MPICH, "-genv JAX_COORDINATOR_ADDRESS=HOST:PORT"),
+        (KUBEFLOW, "JAX_COORDINATOR_ADDRESS is not set"),
+        ("PMIX_RANK=2", "PMIX_RANK=2 .* each would train alone"),
     )
     def test_broken_environment_is_named(self, environment, message):
         with self.assertRaisesRegex(ValueError, message):

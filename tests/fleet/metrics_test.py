@@ -6,6 +6,7 @@ import os
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from jaxdist.fleet import FleetUtil
@@ -107,6 +108,7 @@ class OneWorkerTest(parameterized.TestCase):
         self.assertEqual(logs.output, ["INFO:jaxdist:100%s from 0", "ERROR:jaxdist:from 0"])
 
 
+@pytest.mark.slow
 class TwoWorkersTest(absltest.TestCase):
     def test_workers_meet_join_and_add_their_counts(self):
         folder = self.create_tempdir()

@@ -8,6 +8,7 @@ import sys
 import threading
 from unittest import mock
 
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdist
@@ -49,11 +50,14 @@ class RolesTest(parameterized.TestCase):
         ({"worker_num": 2, "server_endpoints": ["s:1", "t:2"]}, "s:1"),
         ({"worker_endpoints": "a:3, b:4"}, "a:3"),
         ({"worker_endpoints": ["a:3", "b:4"], "server_endpoints": "s:1"}, "s:1"),
+        ({"worker_endpoints": "a:3,a:4"}, "127.0.0.1:3"),
     )
     def test_coordinator(self, settings, coordinator):
         with mock.patch("jaxdist.cluster.initialize") as initialize:
             fleet.init(UserDefinedRoleMaker(current_id=1, **settings), timeout=5)
-        initialize.assert_called_once_with(jaxdist.ClusterSpec(1, 2, coordinator), timeout=5)
+        initialize.assert_called_once_with(
+            jaxdist.ClusterSpec(1, 2, coordinator), timeout=5, auto_detect=False
+        )
 
     def test_several_workers_never_go_on_alone(self):
         with self.assertRaisesRegex(ValueError, "2 workers need a coordinator.*server_endpoints"):
@@ -85,6 +89,7 @@ class RolesTest(parameterized.TestCase):
             fleet.init(Role.WORKER)
 
 
+@pytest.mark.slow
 class ImportTest(absltest.TestCase):
     def test_import_starts_no_backend_and_loads_no_training_library(self):
         code = """
@@ -120,12 +125,27 @@ class MarkersTest(parameterized.TestCase):
             self.assertEqual([future.result() for future in waiting], [True, True])
         self.assertCountEqual(os.listdir(self.folder), [f"ready.1.{r}.done" for r in range(3)])
 
+    def together(self, ranks, call):
+        with concurrent.futures.ThreadPoolExecutor(len(ranks)) as pool:
+            return [future.exception() for future in [pool.submit(call, rank) for rank in ranks]]
+
+    @parameterized.parameters((0, "rank 1"), (1, "rank 0"))
+    def test_markers_of_an_earlier_run_release_nobody(self, rank, missing):
+        def run(rank):
+            for _ in range(3):  # One name serves again and again.
+                self.ready(rank, 2)
+
+        self.assertEqual(self.together([0, 1], run), [None, None])
+        with self.assertRaisesRegex(TimeoutError, f"^{missing} did not get ready"):
+            self.ready(rank, 2, timeout=0.1)
+        self.assertEqual(self.together([0, 1], run), [None, None])
+
     def test_timeout_names_the_missing_ranks_whatever_else_lies_there(self):
         self.folder.mkdir(parents=True)
-        for name in ("1.2", "0.1", "11.1", "1.11", "2.3", "1.4", "1.1.3"):
+        for name in ("1.0", "1.1", "0.1", "11.1", "1.11", "2.3", "1.4"):
             (self.folder / f"ready.{name}.done").touch()
-        with self.assertRaisesRegex(TimeoutError, r"^rank 1 and rank 3 did not .* within 0.05 s"):
-            self.ready(0, 4, timeout=0.05)
+        for error in self.together([0, 2], lambda rank: self.ready(rank, 4, timeout=1)):
+            self.assertRegex(repr(error), "^TimeoutError..rank 1 and rank 3 did not .* within 1 s")
 
     def test_the_launcher_gives_the_place_and_the_timeout(self):
         os.environ.update(workers.paddle_worker(1, 2), JAXDIST_TIMEOUT="0.05")

@@ -8,6 +8,7 @@ import time
 from unittest import mock
 
 import psutil
+import pytest
 from absl.testing import absltest, parameterized
 
 from jaxdist.fleet import run_cmd
@@ -29,6 +30,7 @@ def has_ended(pid):
     return True
 
 
+@pytest.mark.slow
 class RunCmdTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()

@@ -2,7 +2,7 @@
 
 from jaxdist.cluster.health._faults import LOG_VARIABLE, Fault, FaultLog, name_ranks
 from jaxdist.cluster.health._job import busy, checked_timeout, current, launch_collective
-from jaxdist.cluster.health._waiting import Wait
+from jaxdist.cluster.health._waiting import Wait, patience
 from jaxdist.cluster.health._watchdog import LOST_COORDINATOR, Watchdog
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "current",
     "launch_collective",
     "name_ranks",
+    "patience",
 ]

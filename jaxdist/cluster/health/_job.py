@@ -48,10 +48,13 @@ def current(timeout: float | None = None) -> Watchdog | None:
 
 
 def _drop_source_lines() -> None:
-    """From JAX 0.12, ranks hang in a collective if they reached it from different lines."""
+    """After JAX 0.10, ranks hang in a collective if they reached it from different lines.
+
+    This keeps the lines out of compiled programs only. A jaxpr still has them.
+    """
     import jax
 
-    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+    if jax.__version_info__ >= (0, 11) and "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
 

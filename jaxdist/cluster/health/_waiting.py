@@ -16,6 +16,11 @@ class Status(NamedTuple):
     exited: bool = False  # Its script has ended.
 
 
+def patience(timeout: float) -> float:
+    """Returns the seconds for which a busy rank is excused. A hung disk would keep it for ever."""
+    return max(3600, 10 * timeout)
+
+
 class Wait:
     """One wait for peers, judged from their statuses as time passes.
 
@@ -73,8 +78,7 @@ class Wait:
         for rank, status in statuses.items():
             if rank not in self._heard or self._heard[rank][0] != status.beat:
                 self._heard[rank] = status.beat, now
-        # A hung file system keeps a checkpoint busy for ever, so even patience ends.
-        excused = now - self._start < max(3600, 10 * self._timeout)
+        excused = now - self._start < patience(self._timeout)
         busy = excused and any(status.busy for status in statuses.values())
         launched = {rank: status.launched for rank, status in absent.items()}
         advanced = any(count > self._launched.get(rank, count) for rank, count in launched.items())

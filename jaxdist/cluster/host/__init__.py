@@ -1,5 +1,5 @@
-"""What this host has to share among its processes: addresses, GPUs and cores."""
+"""This host: its processes, and the addresses, GPUs and cores that they share."""
 
-from jaxdist.cluster.host import gpus, network, tuning
+from jaxdist.cluster.host import ancestry, gpus, network, tuning
 
-__all__ = ["gpus", "network", "tuning"]
+__all__ = ["ancestry", "gpus", "network", "tuning"]

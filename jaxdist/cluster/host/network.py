@@ -7,7 +7,12 @@ import re
 import socket
 from collections.abc import Sequence
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
+_BIND = "JAX_COORDINATOR_BIND_ADDRESS"
+_NCCL = "NCCL_SOCKET_IFNAME"
+_NCCL_OURS = "JAXDIST_NCCL_DEFAULT"
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -30,7 +35,13 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return "localhost" in re.split(r"[.-]", host.lower())
+
+
+def on_loopback(address: str) -> str:
+    """Returns the same port on loopback, for a job whose ranks all share this host."""
+    host, port = split_address(address)
+    return address if is_loopback(host) else join_address(LOOPBACK, port)
 
 
 def free_port() -> int:
@@ -50,31 +61,88 @@ def resolve(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
-def listening_address(coordinator: str) -> str:
-    """Returns where rank 0 listens, after checking that the port is free.
+def dialled_address(coordinator: str, interface: str | None = None) -> str:
+    """Returns the address at which this host finds the coordinator.
+
+    That is `coordinator`, unless it is a name of this host that leads nowhere useful from here:
+    Debian maps a host's own name to loopback, and Kubernetes registers a pod's name late.
+    """
+    host, port = split_address(coordinator)
+    try:
+        misleads = is_loopback(resolve(host)) and not is_loopback(host)
+    except OSError:
+        misleads = host.split(".")[0] == socket.gethostname().split(".")[0]
+    if not misleads:
+        return coordinator
+    ip = _bound_by_user() or _outward_address(coordinator, socket.AF_INET, interface)
+    return join_address(LOOPBACK if ipaddress.ip_address(ip).is_unspecified else ip, port)
+
+
+def listening_address(coordinator: str, interface: str | None = None) -> str:
+    """Returns the one address on which rank 0 listens, after checking that the port is free.
 
     gRPC shares ports, so without the check a second job would join the first one's coordinator.
     """
-    host, port = split_address(coordinator)
+    host, port = split_address(os.environ.get(_BIND) or dialled_address(coordinator, interface))
     ip = resolve(host)
-    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    # Debian maps a host's own name to loopback, and a host behind NAT does not own the address
-    # that peers dial. Both must listen on every interface.
-    everywhere = "::" if ":" in ip else "0.0.0.0"
-    for candidate in (ip, everywhere) if is_loopback(host) == is_loopback(ip) else (everywhere,):
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind((candidate, port))
-            except OSError as error:
-                if error.errno == errno.EADDRNOTAVAIL and candidate != everywhere:
-                    continue
-                raise OSError(
-                    f"The coordinator cannot listen on {coordinator}: {error.strerror}. "
-                    "Choose another port, or end the job that holds this one."
-                ) from None
-        break
-    return join_address(candidate, port)
+    error = _bind_error(ip, port)
+    if error and error.errno == errno.EADDRNOTAVAIL and not _bound_by_user():
+        # A host behind NAT does not own the address that its peers dial.
+        ip = _outward_address(coordinator, _family(ip), interface)
+        error = _bind_error(ip, port)
+    if error:
+        raise OSError(
+            f"The coordinator cannot listen on {join_address(ip, port)}: {error.strerror}. "
+            "Choose another port, or end the job that holds this one."
+        )
+    return join_address(ip, port)
+
+
+def _bound_by_user() -> str | None:
+    return resolve(split_address(os.environ[_BIND])[0]) if os.environ.get(_BIND) else None
+
+
+def _family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def _bind_error(ip: str, port: int) -> OSError | None:
+    with socket.socket(_family(ip)) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((ip, port))
+        except OSError as error:
+            return error
+    return None
+
+
+def _interfaces() -> dict[str, str]:
+    """Returns the name of the interface for each IP address at which this host can be reached."""
+    running = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    return {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in running and entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+def _outward_address(coordinator: str, family: socket.AddressFamily, interface: str | None) -> str:
+    """Returns this host's address on `interface`, or its only one, where peers must be coming."""
+    found = {
+        ip: name
+        for ip, name in _interfaces().items()
+        if _family(ip) == family and not is_loopback(ip) and "%" not in ip  # Link-local.
+        if interface in (None, name)
+    }
+    if len(found) > 1:
+        choices = ", ".join(f"{ip} on {name}" for ip, name in found.items())
+        raise OSError(
+            f"On this host, the coordinator {coordinator} does not say where to listen: "
+            f"{choices}. Give it as one of these addresses, or set JAXDIST_INTERFACE. To listen on "
+            f"all of them, set {_BIND}=0.0.0.0:{split_address(coordinator)[1]}."
+        )
+    return next(iter(found), LOOPBACK)
 
 
 def route_to(coordinator: str) -> tuple[str, str] | None:
@@ -98,11 +166,25 @@ def require_interface(name: str) -> None:
 
 def reachable_address(rank: int, routes: Sequence[Sequence[str] | None]) -> str:
     """Returns the IP address at which peers find `rank`, given every rank's `route_to`."""
+    known = [route for route in routes if route]
+    if all(own == theirs or is_loopback(own) for own, theirs in known):  # All share this host.
+        return "::1" if known and known[0][0] == "::1" else LOOPBACK
     own = routes[rank]
     if own and not is_loopback(own[0]):
         return own[0]
     # This is the coordinator's host, so the address by which other hosts came is the one.
-    return min((route[1] for route in routes if route), key=is_loopback)
+    return min((route[1] for route in known), key=is_loopback)
+
+
+def confine_nccl(*, address: str | None = None, interface: str | None = None) -> None:
+    """Keeps NCCL's sockets to one interface, unless the user has chosen for it.
+
+    Left alone it avoids loopback even on one host, and listens on all the others.
+    """
+    name = interface or _interfaces().get(address or "")
+    # A process that began alone, and its children, may yet join a job of several hosts.
+    if name and os.environ.get(_NCCL) in (None, os.environ.get(_NCCL_OURS)):
+        os.environ[_NCCL] = os.environ[_NCCL_OURS] = f"={name}"
 
 
 def bypass_proxy(coordinator: str) -> None:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from jaxdist._compat import cluster as compat
 from jaxdist.cluster.health import LOG_VARIABLE, LOST_COORDINATOR, Fault, FaultLog, checked_timeout
 from jaxdist.cluster.host import gpus, network, tuning
-from jaxdist.cluster.launch._workers import Group, Worker, write
+from jaxdist.cluster.launch._output import write
+from jaxdist.cluster.launch._workers import Group, Worker
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -59,8 +60,8 @@ def launch(command: Sequence[str], config: LaunchConfig) -> int:
     failure the last line on stderr names the rank at fault and the cause.
 
     Returns:
-        0 if every worker succeeded, 1 if one failed, or 128 plus the number of the signal that
-        ended the job from outside.
+        0 if every worker succeeded, 1 if one failed or output was lost, or 128 plus the number
+        of the signal that ended the job from outside.
 
     Raises:
         ValueError: The host lacks the GPUs or the interface.
@@ -68,8 +69,11 @@ def launch(command: Sequence[str], config: LaunchConfig) -> int:
     """
     if config.interface:
         network.require_interface(config.interface)
+    if config.coordinator and config.nnodes == 1:
+        config = dataclasses.replace(config, coordinator=network.on_loopback(config.coordinator))
     if config.coordinator and config.node_rank == 0:
-        network.listening_address(config.coordinator)
+        interface = config.interface or os.environ.get("JAXDIST_INTERFACE") or None
+        network.listening_address(config.coordinator, interface)
     with _caught_signals() as signals:
         restart = 0
         while True:
@@ -113,24 +117,42 @@ def _attempt(
     log = FaultLog(pathlib.Path(path))
     with Group(log.path) as group:
         _start(group, command, config, {LOG_VARIABLE: path, "JAXDIST_RESTART": str(restart)})
-        failed = _supervise(group, log, signals)
-        if failed:
-            # The others learn of the fault within a second, and then flush and tell other nodes.
-            _wait(group, 1.0)
-            group.send(signal.SIGTERM)
-            _wait(group, 0.3)
-            return _diagnose(failed, group, log)
-        if not signals:
-            return 0
-        number = signals.pop(0)
-        group.send(number)
-        _wait(group, config.grace, until=lambda: any(s in _ENDING_SIGNALS for s in signals))
-        killed = bool(group.running())
-    if all(worker.process.returncode == 0 for worker in group.workers):
-        return 0
-    ending = "; workers that were still running have been killed" if killed else ""
-    _say(f"ended by {signal.Signals(number).name}{ending}")
-    return 128 + number
+        outcome, farewell = _see_out(group, log, signals, config.grace)
+    if not group.flush(until=lambda: _ending(signals) is not None):
+        return 128 + (_ending(signals) or 0)  # A message would wait for the same reader.
+    if error := group.write_error():
+        _say(f"some of the output was lost: {error.strerror}")
+        outcome = outcome or 1
+    if farewell:
+        _say(farewell)
+    return outcome
+
+
+def _ending(signals: list[int]) -> int | None:
+    return next((number for number in signals if number in _ENDING_SIGNALS), None)
+
+
+def _see_out(
+    group: Group, log: FaultLog, signals: list[int], grace: float
+) -> tuple[Fault | int, str | None]:
+    """Returns how the workers ended, and what to say if that was by a signal."""
+    if failed := _supervise(group, log, signals):
+        # The others learn of the fault within a second, and then flush and tell other nodes.
+        _wait(group, 1.0)
+        group.send(signal.SIGTERM)
+        _wait(group, 0.3)
+        return _diagnose(failed, group, log), None
+    if not signals:
+        return 0, None
+    number = signals.pop(0)
+    group.send(number)
+    _wait(group, grace, until=lambda: _ending(signals) is not None)
+    if second := _ending(signals):
+        signals.remove(second)  # It kills the workers. Only another one cuts their output short.
+    if all(worker.process.poll() == 0 for worker in group.workers):
+        return 0, None
+    killed = "; workers that were still running have been killed" if group.running() else ""
+    return 128 + number, f"ended by {signal.Signals(number).name}{killed}"
 
 
 def _start(
@@ -176,7 +198,7 @@ def _supervise(group: Group, log: FaultLog, signals: list[int]) -> Worker | None
         if failed := [worker for worker in ended if worker.process.returncode]:
             # JAX aborts the others when rank 0 dies, so any other end is the likelier cause.
             worker = min(failed, key=lambda worker: worker.process.returncode == -signal.SIGABRT)
-            worker.drain(0.2)
+            worker.stderr.wait(0.2)
             log.add("notice", _diagnose(worker, group, log))
             return worker
         for worker in ended:
@@ -195,7 +217,7 @@ def _wait(group: Group, seconds: float, until: Callable[[], bool] = bool) -> Non
 
 def _diagnose(failed: Worker, group: Group, log: FaultLog) -> Fault:
     """Returns the first cause, of which the end of `failed` may be just an effect."""
-    errors = {worker.rank: worker.last_errors(5) for worker in group.workers}
+    errors = {worker.rank: worker.stderr.recent(5) for worker in group.workers}
     if absent := compat.absent_ranks("".join(errors.values())):
         return Fault(tuple(absent), "did not join within the timeout")
     status = failed.process.returncode

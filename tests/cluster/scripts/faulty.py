@@ -31,7 +31,7 @@ BEFORE_JOINING = {"never_join": lambda: time.sleep(3600), "never_start": _leave}
 
 
 def main(fault, culprit, timeout=None):
-    guilty = os.environ.get("JAXDIST_RANK") == culprit
+    guilty = jaxdist.ClusterSpec.from_environment().rank == int(culprit)
     timeout = timeout and float(timeout)
     if fault in BEFORE_JOINING:
         if guilty:

@@ -10,7 +10,7 @@ import jax
 import jaxdist
 from jaxdist import cluster
 from jaxdist._compat import cluster as compat
-from tests.cluster.jobs import report
+from tests.cluster.jobs import listening_addresses, report
 
 
 def error_of(fn, *args, **kwargs):
@@ -21,25 +21,13 @@ def error_of(fn, *args, **kwargs):
     return None
 
 
-def listening_addresses():
-    """Returns the addresses of this process's listening sockets, in the kernel's hex."""
-    paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
-    sockets = {os.readlink(path) for path in paths if os.path.islink(path)}
-    rows = []
-    for table in filter(os.path.exists, ["/proc/net/tcp", "/proc/net/tcp6"]):
-        with open(table) as file:
-            rows += [line.split() for line in file]
-    return [r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in sockets]
-
-
 def main():
     jaxdist.initialize()
     jaxdist.initialize()
     rank = jax.process_index()
     other_job = jaxdist.ClusterSpec(rank, 4, "127.0.0.1:1")
     report(size=jax.process_count(), other_job=error_of(jaxdist.initialize, other_job))
-    if os.path.exists("/proc/net/tcp"):
-        report(listening=listening_addresses())
+    report(listening=listening_addresses(), nccl=os.environ["NCCL_SOCKET_IFNAME"])
 
     if rank == 1:
         child = "import jax, jaxdist; jaxdist.initialize(); print(jax.process_count())"
