@@ -1,0 +1,126 @@
+"""Turns a program and its weights into a graph, with the names that its user will see."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdist._compat import export as compat
+from jaxdist.export.onnx._graph import Body, Graph, Unsupported, Value, cast
+from jaxdist.export.onnx._walk import Walk, computed_as
+from jaxdist.export.onnx.rules import RULES
+from jaxdist.program import Place, Program, Variable, mlir, printable
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """A graph, and all else that its file holds.
+
+    Attributes:
+        inputs: Those of `body`, with their dynamic sizes' names. The state comes last.
+        outputs: Likewise.
+        arrays: The weights and constants that `body` reads.
+        state: The first value of each input that is state.
+        names: For "weights", "outputs" and "state": what the graph calls each of the program's.
+    """
+
+    body: Body
+    inputs: list[Variable]
+    outputs: list[Variable]
+    arrays: dict[str, np.ndarray]
+    state: dict[str, np.ndarray]
+    names: dict[str, dict[str, str]]
+
+
+def _unique(names: Iterable[str], taken: set[str], suffix: str) -> dict[str, str]:
+    """In ONNX an input, an output and a weight cannot share a name, as they can in a program."""
+    names, chosen = list(names), {}
+    clashing = taken.intersection(names)
+    taken.update(names)
+    for name in names:
+        chosen[name] = name
+        while name in clashing and chosen[name] in taken:
+            chosen[name] += suffix
+        taken.add(chosen[name])
+    return chosen
+
+
+def _computed_dtype(variable: Variable) -> np.dtype:
+    try:
+        return computed_as(mlir.physical(variable).dtype)
+    except Unsupported:
+        raise ValueError(
+            f"{variable.name!r} is {variable.type}, which ONNX Runtime cannot compute with. Save "
+            "the model with a float, integer or bool dtype of at least 8 bits there."
+        ) from None
+
+
+def _at_boundary(variable: Variable, name: str) -> Variable:
+    """NumPy has no bfloat16, so a caller gives and gets float32 in its place."""
+    dtype = variable.dtype if variable.dtype == np.float16 else _computed_dtype(variable)
+    return dataclasses.replace(mlir.physical(variable), name=name, dtype=dtype)
+
+
+def _input(graph: Graph, variable: Variable) -> Value:
+    shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in variable.dims)
+    return Value(graph, variable.name, variable.dtype, shape)
+
+
+def _weights(graph: Graph, names: Mapping[str, str], arrays: Mapping[str, Any]) -> dict[str, Value]:
+    """Adds the weights. An array that has several names is stored under the first."""
+    stored: dict[int, Value] = {}
+    for name, in_graph in names.items():
+        if id(arrays[name]) not in stored:
+            array = np.asarray(mlir.to_physical(arrays[name]))
+            stored[id(arrays[name])] = graph.weight(in_graph, array)
+    return {name: stored[id(arrays[name])] for name in names}
+
+
+def _main(program: Program, graph: Graph, args: list[Value]) -> list[Value]:
+    platforms = program.platforms
+    if len(platforms) > 1:
+        index = platforms.index("cpu") if "cpu" in platforms else 0
+        args = [graph.constant(index, np.int32), *args]
+    walk = Walk(compat.parse(program.to_bytes()), graph, RULES)
+    results = walk.function("main", Place())(*args)
+    if walk.refused:
+        lines = "".join(
+            f"\n  {printable(use)}" + (f", in module {module!r}" if module else "")
+            for use, module in walk.refused.items()
+        )
+        raise ValueError(
+            f"The model has operations that jaxdist cannot write in ONNX:{lines}\nCompute those "
+            "parts in another way, or outside the model, and save it again."
+        )
+    return results
+
+
+def translate(program: Program, variables: Mapping[str, Any]) -> Translation:
+    """Raises a ValueError that lists each operation with no rule."""
+    weights = {weight.name: weight for weight in program.weights}
+    taken = {variable.name for variable in program.inputs}
+    output_names = _unique((variable.name for variable in program.outputs), taken, ".out")
+    weight_names = _unique(weights, taken, ".weight")
+    state_names = {name: weight_names.pop(name) for name in getattr(program, "state", {})}
+    inputs = [_at_boundary(variable, variable.name) for variable in program.inputs]
+    inputs += [_at_boundary(weights[name], in_graph) for name, in_graph in state_names.items()]
+    outputs = [_at_boundary(v, output_names[v.name]) for v in program.outputs]
+
+    graph = Graph(taken)
+    given = {variable.name: _input(graph, variable) for variable in inputs}
+    stored = _weights(graph, weight_names, variables)
+    sources = stored | {name: given[in_graph] for name, in_graph in state_names.items()}
+    args = [cast(sources[name], _computed_dtype(weight)) for name, weight in weights.items()]
+    args += [cast(given[v.name], _computed_dtype(v)) for v in program.inputs]
+    results = [cast(x, v.dtype) for x, v in zip(_main(program, graph, args), outputs, strict=True)]
+    body = graph.body(list(given.values()), results, list(output_names.values()))
+
+    arrays = {name: array for name, array in graph.arrays.items() if name in body.reads}
+    state = {
+        in_graph: np.asarray(mlir.to_physical(variables[name]), given[in_graph].dtype)
+        for name, in_graph in state_names.items()
+    }
+    kept = {name: value.name for name, value in stored.items() if value.name in arrays}
+    names = {"weights": kept, "outputs": output_names, "state": state_names}
+    return Translation(body, inputs, outputs, arrays, state, names)

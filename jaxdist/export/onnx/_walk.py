@@ -1,0 +1,187 @@
+"""Goes through a StableHLO module, and applies the rule of each operation."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdist._compat import mlir_probe
+from jaxdist.export.onnx._arrays import Size, after, check, elements
+from jaxdist.export.onnx._graph import Graph, Unsupported, Value
+from jaxdist.program import Place
+from jaxdist.program.mlir import shape_and_dtype
+
+_ASSERTION = "shape_assertion"
+
+Rule = Callable[["Op"], Value | Sequence[Value]]
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.name in ("bfloat16", "float16")
+
+
+def computed_as(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype that stands for this one in a graph. ONNX Runtime lacks 16-bit kernels."""
+    if is_half(dtype):
+        return np.dtype(np.float32)
+    if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
+        raise Unsupported(f"of {dtype}")
+    return dtype
+
+
+def _kind(op: Any) -> str:
+    """Returns what the table of rules calls an operation."""
+    attribute = {"stablehlo.custom_call": "call_target_name", "stablehlo.composite": "name"}
+    name = op.attributes[attribute[op.name]].value if op.name in attribute else op.name
+    return name.removeprefix("stablehlo.")
+
+
+def _shape(value: Any) -> tuple[int | None, ...]:
+    return tuple(None if size < 0 else size for size in shape_and_dtype(value.type)[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """The body of a loop, a branch or a reduction. Calling it adds its operations to the graph."""
+
+    walk: "Walk"
+    block: Any
+    outer: Mapping[Any, Value]
+    place: Place
+
+    def __call__(self, *args: Value) -> list[Value]:
+        return self.walk.inline(self.block, args, self.outer, self.place)
+
+    @property
+    def ops(self) -> list[Any]:
+        """Its operations, without the one that returns."""
+        return [view.operation for view in self.block.operations][:-1]
+
+    @property
+    def kinds(self) -> list[str]:
+        return [_kind(op) for op in self.ops]
+
+    @property
+    def combiner(self) -> str | None:
+        """Its only operation, such as `add`, if it just applies one to its two arguments."""
+        ops = self.ops
+        is_plain = len(ops) == 1 and list(ops[0].operands) == list(self.block.arguments)
+        return _kind(ops[0]) if is_plain else None
+
+    def returns_argument(self, result: int, argument: int) -> bool:
+        return list(self.block.operations)[-1].operands[result] == self.block.arguments[argument]
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """An operation as its rule sees it. `dtype` and `shape` are those of its first result."""
+
+    graph: Graph
+    mlir: Any
+    operands: Sequence[Value]
+    regions: Sequence[Region]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.dtypes[0]
+
+    @property
+    def dtypes(self) -> list[np.dtype]:
+        return [computed_as(shape_and_dtype(result.type)[1]) for result in self.mlir.results]
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return _shape(self.mlir.results[0])
+
+    @property
+    def sizes(self) -> list[Size]:
+        """The result's shape. The dynamic form of an operation takes it as its last operand."""
+        if None not in self.shape:
+            return [size or 0 for size in self.shape]
+        given = zip(self.shape, elements(self.operands[-1]), strict=True)
+        return [computed if size is None else size for size, computed in given]
+
+    def attribute(self, name: str) -> Any:
+        return self.mlir.attributes[name]
+
+    def ints(self, name: str, default: Sequence[int] = ()) -> list[int]:
+        """Returns the flat elements of an attribute."""
+        return [int(i) for i in (self.attribute(name) if name in self.mlir.attributes else default)]
+
+
+class Walk:
+    """Adds functions of a module to a graph.
+
+    Attributes:
+        refused: For each use of an operation that has no rule, the first module that it is in.
+    """
+
+    def __init__(self, module: Any, graph: Graph, rules: Mapping[str, Rule]) -> None:
+        self._module = module  # Its operations last only as long as it does.
+        self._functions, self._graph, self._rules = mlir_probe.functions(module), graph, rules
+        self.refused: dict[str, str] = {}
+
+    def function(self, name: str, place: Place) -> Region:
+        return Region(self, self._functions[name].regions[0].blocks[0], {}, place)
+
+    def inline(
+        self, block: Any, args: Sequence[Value], outer: Mapping[Any, Value], place: Place
+    ) -> list[Value]:
+        *ops, last = (view.operation for view in block.operations)
+        env = {**outer, **dict(zip(block.arguments, args, strict=True))}
+        label, checks = self._graph.label, []
+        assertions = sum(_kind(op) == _ASSERTION for op in ops)
+        for op in ops:
+            if _kind(op) != _ASSERTION:
+                env.update(zip(op.results, self._results(op, env, place.of(op)), strict=True))
+                continue
+            checks.append(check(env[op.operands[0]], _assertion_text(op)))
+            if len(checks) == assertions:
+                env = _checked(env, functools.reduce(operator.add, checks))
+        self._graph.label = label
+        return [env[value] for value in last.operands]
+
+    def _results(self, op: Any, env: Mapping[Any, Value], place: Place) -> list[Value]:
+        self._graph.label = f"{place.module}/{_kind(op)}".lstrip("/")
+        try:
+            results = self._apply(op, env, place)
+        except Unsupported as error:  # The walk goes on, so that all of them are listed at once.
+            self.refused.setdefault(f"{_kind(op)} {error}".strip(), place.module)
+            results = [self._stand_in(result) for result in op.results]
+        return [v.shaped(_shape(result)) for v, result in zip(results, op.results, strict=True)]
+
+    def _stand_in(self, result: Any) -> Value:
+        dtype = shape_and_dtype(result.type)[1]
+        return self._graph.parameter(dtype if dtype.kind in "biu" else np.float32, ())
+
+    def _apply(self, op: Any, env: Mapping[Any, Value], place: Place) -> Sequence[Value]:
+        operands, rule = [env[value] for value in op.operands], self._rules.get(_kind(op))
+        if rule is None and op.name in mlir_probe.CALLEE_ATTRIBUTES:
+            callee = op.attributes[mlir_probe.CALLEE_ATTRIBUTES[op.name]].value
+            return self.function(callee, place)(*operands)
+        if rule is None:
+            raise Unsupported
+        if _kind(op) not in ("case", "while"):  # There, the operation inside is the one to name.
+            for value in (*op.operands, *op.results):
+                computed_as(shape_and_dtype(value.type)[1])
+        regions = [Region(self, region.blocks[0], env, place) for region in op.regions]
+        if "called_computations" in op.attributes:
+            regions = [self.function(f.value, place) for f in op.attributes["called_computations"]]
+        results = rule(Op(self._graph, op, operands, regions))
+        return [results] if isinstance(results, Value) else results
+
+
+def _assertion_text(op: Any) -> str:
+    """Returns the first two sentences of JAX's message. The others need the sizes filled in."""
+    return ". ".join(op.attributes["error_message"].value.split(". ")[:2])
+
+
+def _checked(env: Mapping[Any, Value], zero: Value) -> dict[Any, Value]:
+    """Makes the dynamic arrays and the sizes wait for the checks, so that those fail first."""
+    return {
+        key: after(zero, v) if None in v.dims or (v.rank == 0 and v.entries is None) else v
+        for key, v in env.items()
+    }

@@ -1,0 +1,29 @@
+"""The table of rules: how each StableHLO operation is written in ONNX's operators, by family.
+
+A rule takes an `Op` and returns its results, or raises `Unsupported`. A custom call is listed
+under its target, and a composite under its name. A composite with no rule is inlined.
+"""
+
+from jaxdist.export.onnx.rules import (
+    _control,
+    _conversions,
+    _elementwise,
+    _indexing,
+    _products,
+    _reductions,
+    _shapes,
+    _sorting,
+    _windows,
+)
+
+RULES = {
+    **_control.RULES,
+    **_conversions.RULES,
+    **_elementwise.RULES,
+    **_indexing.RULES,
+    **_products.RULES,
+    **_reductions.RULES,
+    **_shapes.RULES,
+    **_sorting.RULES,
+    **_windows.RULES,
+}

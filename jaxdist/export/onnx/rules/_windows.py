@@ -1,0 +1,121 @@
+"""Reductions over sliding windows: pooling, and cumulative sums and their kin."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdist.export.onnx import _arrays as arrays
+from jaxdist.export.onnx._arrays import Size
+from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
+from jaxdist.export.onnx._walk import Op, Region, Rule
+from jaxdist.export.onnx.rules._reductions import is_identity, reduce, running
+
+
+@dataclasses.dataclass(frozen=True)
+class _Window:
+    """How the window moves along one axis."""
+
+    size: Size = 1
+    stride: Size = 1
+    input_dilation: Size = 1
+    dilation: Size = 1
+    low: Size = 0
+    high: Size = 0
+
+
+def _cumulative(x: Value, initial: Value, region: Region, axis: int, window: _Window) -> Value:
+    """JAX writes a running total as a window of the axis's length, with padding on one side."""
+    length, backwards = arrays.sizes(x)[axis], window.low == 0
+    if isinstance(window.size, Value):  # Only a run can tell whether it is that length.
+        padding = window.low + window.high
+        holds = arrays.equal(window.size, length) & arrays.equal(window.size, padding + 1)
+        message = "A window of dynamic size that is padded on one side must span its axis"
+        x = arrays.after(arrays.check(holds, message), x)
+    flipped = [axis] if backwards else []
+    return arrays.flip(running(arrays.flip(x, flipped), initial, region, axis), flipped)
+
+
+def _is_cumulative(window: _Window, length: int | None) -> bool:
+    one_sided = (window.low == 0) != (window.high == 0)
+    if not one_sided or (window.stride, window.input_dilation, window.dilation) != (1, 1, 1):
+        return False
+    if isinstance(window.size, Value):
+        return True
+    return window.size == length and window.size - 1 in (window.low, window.high)
+
+
+def _pool(x: Value, kind: str, windows: Sequence[_Window]) -> Value:
+    """Pools an array whose first and last axes are the batch and the channels."""
+    order = [0, x.rank - 1, *range(1, x.rank - 1)]
+    x, spatial = arrays.transpose(x, order), windows[1:-1]
+    shape = [size or 0 for size in arrays.static(window.size for window in spatial)]
+    settings = {"kernel_shape": shape, "strides": [window.stride for window in spatial]}
+    if kind == "add":
+        return arrays.sort_axes(node("AveragePool", x, **settings) * math.prod(shape), order)
+    # ONNX Runtime's MaxPool skips a NaN, and never gives -inf. `missed` is those, and else 0.
+    marks = arrays.where(arrays.is_nan(x), x, cast(x > -np.inf, x.dtype))
+    missed = node("Log", node("Sign", node("AveragePool", marks, **settings)))
+    return arrays.sort_axes(node("MaxPool", x, **settings) + missed, order)
+
+
+def _is_pool(x: Value, kind: str | None, windows: Sequence[_Window]) -> bool:
+    return (
+        kind in ("add", "maximum")
+        and x.dtype == np.float32
+        and 3 <= x.rank <= 5
+        and windows[0] == windows[-1] == _Window()
+        and all(isinstance(w.size, int) and isinstance(w.stride, int) for w in windows)
+        and all(window.dilation == 1 for window in windows)
+    )
+
+
+def _slide(x: Value, initial: Value, region: Region, axis: int, window: _Window) -> Value:
+    """Lays out the windows along one axis side by side, and reduces each."""
+    graph, reach = x.graph, (window.size - 1) * window.dilation
+    stop = arrays.scalar(graph, arrays.sizes(x)[axis] - reach)
+    starts = arrays.unsqueeze(node("Range", 0, stop, window.stride), [1])
+    positions = starts + arrays.arange(graph, window.size) * window.dilation
+    shape = [*x.dims[:axis], None, *arrays.static([window.size]), *x.dims[axis + 1 :]]
+    result = reduce(arrays.take(x, positions, axis).shaped(shape), initial, region, [axis + 1])
+    return result.shaped(shape[: axis + 1] + shape[axis + 2 :])
+
+
+def _reduce_windows(op: Op, settings: Sequence[Sequence[Size]], padding: Sequence[Size]) -> Value:
+    if len(op.mlir.results) != 1:
+        raise Unsupported("of several arrays at once")
+    (x, initial), (region,) = op.operands[:2], op.regions
+    windows = [_Window(*row) for row in zip(*settings, padding[::2], padding[1::2], strict=True)]
+    moving = [axis for axis, window in enumerate(windows) if window != _Window()]
+    neutral = is_identity(initial, region)
+    if not neutral and region.combiner in ("add", "multiply"):
+        raise Unsupported("whose initial value changes the result")
+    if len(moving) == 1 and _is_cumulative(windows[moving[0]], x.dims[moving[0]]):
+        result = _cumulative(x, initial, region, moving[0], windows[moving[0]])
+        return result if neutral else region(result, initial)[0]
+    gaps = [window.input_dilation - 1 for window in windows]
+    x = arrays.pad(x, initial, padding[::2], padding[1::2], gaps)
+    if neutral and _is_pool(x, region.combiner, windows):
+        return _pool(x, region.combiner or "", windows)
+    for axis in moving:
+        x = _slide(x, initial, region, axis, windows[axis])
+    return x if moving or neutral else region(x, initial)[0]
+
+
+def _reduce_window(op: Op) -> Value:
+    rank = op.operands[0].rank
+    names = ("window_dimensions", "window_strides", "base_dilations", "window_dilations")
+    settings = [op.ints(name, [1] * rank) for name in names]
+    return _reduce_windows(op, settings, op.ints("padding", [0, 0] * rank))
+
+
+def _dynamic_reduce_window(op: Op) -> Value:
+    *settings, padding = map(arrays.elements, op.operands[-5:])
+    return _reduce_windows(op, settings, padding)
+
+
+RULES: dict[str, Rule] = {
+    "dynamic_reduce_window": _dynamic_reduce_window,
+    "reduce_window": _reduce_window,
+}
