@@ -1,15 +1,21 @@
-"""Converts a program between text and binary.
+"""Converts a bundle to ONNX, or a program between text and binary.
 
-usage: jaxdist convert SRC DST
+usage: jaxdist convert SRC DST [--function=NAME]
 
-SRC is a bundle or any program file. DST ends in .mlir for text or .mlirbc for binary. Names and
-signature are kept. A bundle's gradient is not, since the copy may be edited.
+If DST ends in .onnx, SRC is a bundle. The model keeps its names and dynamic sizes, and is run
+against the bundle at two sizes. If the results differ, nothing is written and the exit status is
+1. This needs `pip install 'jaxdist[onnx]'`.
 
-Example:
+Otherwise SRC is a bundle or any program file, and DST ends in .mlir for text or .mlirbc for binary.
+Names and signature are kept. A bundle's gradient is not, since the copy may be edited.
+
+Examples:
+  jaxdist convert run/model model.onnx
   jaxdist convert run/model model.mlir
   jaxdist run run/model --program=model.mlir
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 from absl import flags as absl_flags
@@ -19,10 +25,19 @@ from jaxdist.cli import _programs
 
 
 def define_flags(flags: absl_flags.FlagValues) -> None:
-    """The suffix of DST says it all."""
+    _programs.define_function(flags)
+    text = "Run an ONNX model against its bundle before writing it. --nocheck skips that."
+    absl_flags.DEFINE_bool("check", True, text, flag_values=flags)
 
 
 def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
     source, destination = _programs.positional(args, "SRC", "DST")
-    print(f"Wrote {jaxdist.inspection.convert(source, destination)}")
+    if not destination.lower().endswith(".onnx"):
+        print(f"Wrote {jaxdist.inspection.convert(source, destination, function=flags.function)}")
+        return 0
+    to_onnx = jaxdist.inspection.to_onnx
+    result = to_onnx(source, destination, function=flags.function, check=flags.check)
+    if result.check is not None:
+        print(dataclasses.replace(result.check, weights={}))
+    print(f"Wrote {' and '.join(map(str, result.files))}")
     return 0

@@ -20,8 +20,8 @@ _COMMANDS = {
     "train": "Train a model on all devices and export it.",
     "launch": "Run a script as several processes, on one host or many.",
     "inspect": "List a program's inputs, weights, operations and collectives.",
-    "convert": "Convert a program between text and binary.",
-    "compare": "Check a pruned program's weights against the training program's.",
+    "convert": "Convert a bundle to ONNX, or a program between text and binary.",
+    "compare": "Compare two models' weights, and with --run their outputs.",
     "check": "Check a bundle's weights.",
     "run": "Run a bundle or program on feed files or random feeds.",
     "draw": "Draw a program as .pdf, .svg or .dot.",
@@ -96,7 +96,7 @@ def run(argv: Sequence[str]) -> int:
         status, message = 2, f"{error} (see `jaxdist {name} --help`)"
     except (FloatingPointError, TimeoutError) as error:
         status, message = 1, str(error)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         status, message = 2, str(error)
     except KeyboardInterrupt:
         status, message = 130, "interrupted."

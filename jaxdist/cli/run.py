@@ -35,7 +35,7 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     _programs.define_program(flags)
 
 
-def _feeds(texts: Sequence[str]) -> dict[str, str] | list[str] | None:
+def parse_feeds(texts: Sequence[str]) -> dict[str, str] | list[str] | None:
     named = [text.split("=", 1) for text in texts if "=" in text and not os.path.exists(text)]
     if not named:
         return list(texts) or None
@@ -61,7 +61,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
     (path,) = _programs.positional(args, "PATH")
     result = jaxdist.inspection.run(
         path if flags.program or os.path.isdir(path) else _programs.load_with_devices(path),
-        _feeds(flags.feed),
+        parse_feeds(flags.feed),
         outputs=[int(text) if text.isdecimal() else text for text in flags.output] or None,
         program=flags.program,
         batch_size=flags.batch_size,

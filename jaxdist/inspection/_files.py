@@ -5,7 +5,8 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdist.program import Source, Variable, as_program, has_graphviz, render, write_whole
+from jaxdist.inspection._onnx import to_onnx
+from jaxdist.program import Program, Source, Variable, as_program, has_graphviz, render, write_whole
 
 
 def convert(
@@ -17,7 +18,8 @@ def convert(
 ) -> pathlib.Path:
     """Writes a program as text for `.mlir` or as binary for `.mlirbc`, and returns the path.
 
-    Names and signature are kept. A bundle's gradient is not, since the copy may be edited.
+    Names and signature are kept. A bundle's gradient is not, since the copy may be edited. For
+    `.onnx`, it calls `to_onnx`.
 
     Args:
         source: A program, or the path of a program file or a bundle.
@@ -25,6 +27,10 @@ def convert(
         text: Whether to write text, whatever the suffix.
         function: Which function to use, of a bundle that has several.
     """
+    if os.fspath(destination).lower().endswith(".onnx") and text is None:
+        if isinstance(source, Program):
+            raise ValueError("A program holds no weights, which ONNX needs. Give a bundle's path.")
+        return to_onnx(source, destination, function=function).files[0]
     as_program(source, function).save(destination, text=text)
     return pathlib.Path(destination)
 

@@ -55,6 +55,16 @@ def _by_name(program: Program, feeds: Mapping[str, Any] | Sequence[Any]) -> Mapp
     return feeds
 
 
+def read_inputs(program: Program, feeds: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
+    """Returns an array for each input, from arrays and feed files."""
+    named, inputs = _by_name(program, feeds), []
+    for variable in program.inputs:
+        feed = named[variable.name]
+        is_path = isinstance(feed, str | os.PathLike)
+        inputs.append(read_feed(feed, variable) if is_path else conform(variable, feed))
+    return inputs
+
+
 def run(
     source: Source | LoadedModel,
     feeds: Mapping[str, Any] | Sequence[Any] | None = None,
@@ -102,11 +112,7 @@ def run(
         feeds = random_feeds(chosen, batch_size=batch_size, sizes=sizes, seed=seed)
     elif batch_size is not None or sizes:
         raise ValueError("Sizes are for random feeds only: a feed that is given is used whole.")
-    named, inputs = _by_name(chosen, feeds), []
-    for variable in chosen.inputs:
-        feed = named[variable.name]
-        is_path = isinstance(feed, str | os.PathLike)
-        inputs.append(read_feed(feed, variable) if is_path else conform(variable, feed))
+    inputs = read_inputs(chosen, feeds)
     weights = runner.weights(variables or {})
     results = runner.flat(weights, inputs)
     arrays = {i: np.asarray(mlir.to_physical(results[i])) for i in positions}

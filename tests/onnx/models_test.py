@@ -11,7 +11,6 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import jaxdist
-from jaxdist.export.onnx import write
 from tests.onnx import zoo
 
 SIZES = ((1, 4, 4), (2, 9, 6), (5, 24, 13))  # The batch, then an input's other dynamic sizes.
@@ -40,12 +39,11 @@ class ModelsTest(parameterized.TestCase):
         model, specs, constraints = make(nnx.Rngs(0))
         folder = pathlib.Path(self.create_tempdir())
         jaxdist.save(model, folder / "bundle", specs, constraints=constraints)
-        loaded = jaxdist.load(folder / "bundle")
-        write(loaded.program, loaded.variables, folder / "model.onnx")
+        jaxdist.inspection.to_onnx(folder / "bundle", folder / "model.onnx", check=False)
         onnx.checker.check_model(folder / "model.onnx", full_check=True)
 
         session = onnxruntime.InferenceSession(folder / "model.onnx")
-        names = [variable.name for variable in loaded.program.inputs]
+        names = [value.name for value in session.get_inputs()]
         rng = np.random.default_rng(0)
         for sizes in SIZES:
             args = jax.tree.map(lambda spec, sizes=sizes: example(spec, sizes, rng), specs)

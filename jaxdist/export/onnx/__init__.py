@@ -7,7 +7,7 @@ if not (importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxrunti
         "ONNX files need the packages onnx and onnxruntime. Run: pip install 'jaxdist[onnx]'"
     )
 
-from jaxdist.export.onnx._files import companions, write
+from jaxdist.export.onnx._files import write
 from jaxdist.export.onnx._session import Session
 
-__all__ = ["Session", "companions", "write"]
+__all__ = ["Session", "write"]

@@ -3,7 +3,7 @@
 import json
 import pathlib
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,13 +81,27 @@ def _write_state(path: pathlib.Path, arrays: Mapping[str, np.ndarray]) -> None:
                 np.save(file, array)
 
 
-def write(program: Program, variables: Mapping[str, Any], path: pathlib.Path) -> None:
+def write(
+    program: Program,
+    variables: Mapping[str, Any],
+    path: pathlib.Path,
+    *,
+    state: Collection[str] = (),
+    function: str | None = None,
+) -> None:
     """Writes a program with these weights to `path`, and to the `companions` that it needs.
+
+    Args:
+        program: The weights that it changes become inputs, and their new values outputs.
+        variables: The value of each weight.
+        path: The model's file.
+        state: More weights to make inputs, since other programs change them.
+        function: The program's name in its bundle.
 
     Raises:
         ValueError: An operation or a dtype has no rule. Then nothing is written.
     """
-    found = translate(program, variables)
+    found = translate(program, variables, {*state, *program.state})
     nodes = [_node(node) for node in found.body.nodes]
     model = helper.make_model(
         helper.make_graph(nodes, "main", _declared(found.inputs), _declared(found.outputs)),
@@ -97,10 +111,10 @@ def write(program: Program, variables: Mapping[str, Any], path: pathlib.Path) ->
         producer_version=__version__,
     )
     notes = {"version": NOTES_VERSION, "constraints": program.constraints, **found.names}
-    notes["new_state"] = getattr(program, "state", {})
+    notes |= {"new_state": program.state, "function": function}
     helper.set_model_props(model, {NOTES: json.dumps(notes)})
-    data, state = companions(path)
+    data, first_state = companions(path)
     _store(model.graph, found.arrays, data)
     if found.state:
-        _write_state(state, found.state)
+        _write_state(first_state, found.state)
     path.write_bytes(model.SerializeToString())

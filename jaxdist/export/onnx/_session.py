@@ -39,6 +39,7 @@ def _notes(path: pathlib.Path, model: Any) -> dict[str, Any]:
         "outputs": {value.name: value.name for value in model.graph.output},
         "state": {},
         "new_state": {},
+        "function": None,
     }
     notes = defaults | json.loads(text)
     if notes["version"] > NOTES_VERSION:
@@ -72,7 +73,8 @@ class Session:
     Attributes:
         inputs: What a call is given, besides the state.
         constraints: The bounds on the dynamic sizes.
-        state: For each weight that a call changes, the output that is its new value.
+        new_state: For each weight that a call changes, the output that is its new value.
+        function: Which of its bundle's functions it is, if that is known.
     """
 
     def __init__(self, path: pathlib.Path) -> None:
@@ -84,15 +86,22 @@ class Session:
         specs = [_spec(path, value) for value in given]
         self.inputs: list[Variable] = input_variables(specs, [value.name for value in given])
         self.constraints: list[str] = self._notes["constraints"]
-        self.state: dict[str, str] = self._notes["new_state"]
+        self.new_state: dict[str, str] = self._notes["new_state"]
+        self.function: str | None = self._notes["function"]
+
+    @property
+    def dtypes(self) -> set[np.dtype]:
+        """Those of the inputs, the weights and the constants."""
+        codes = {tensor.data_type for tensor in self._model.graph.initializer}
+        return {*map(onnx.helper.tensor_dtype_to_np_dtype, codes), *(v.dtype for v in self.inputs)}
 
     @property
     def weight_names(self) -> list[str]:
-        return [*self._notes["weights"], *self.state]
+        return [*self._notes["weights"], *self._notes["state"]]
 
     def weight(self, name: str) -> np.ndarray:
         """Reads one weight, or the first value of an array of the state."""
-        if name in self.state:
+        if name in self._notes["state"]:
             return self._first_state[name]
         tensor = onnx.TensorProto()
         tensor.CopyFrom(self._initializers[self._notes["weights"][name]])  # Reading fills it.

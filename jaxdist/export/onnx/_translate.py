@@ -1,7 +1,7 @@
 """Turns a program and its weights into a graph, with the names that its user will see."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -96,13 +96,15 @@ def _main(program: Program, graph: Graph, args: list[Value]) -> list[Value]:
     return results
 
 
-def translate(program: Program, variables: Mapping[str, Any]) -> Translation:
-    """Raises a ValueError that lists each operation with no rule."""
+def translate(
+    program: Program, variables: Mapping[str, Any], stateful: Collection[str]
+) -> Translation:
+    """Makes inputs of the `stateful` weights. Raises a ValueError if an operation has no rule."""
     weights = {weight.name: weight for weight in program.weights}
     taken = {variable.name for variable in program.inputs}
     output_names = _unique((variable.name for variable in program.outputs), taken, ".out")
     weight_names = _unique(weights, taken, ".weight")
-    state_names = {name: weight_names.pop(name) for name in getattr(program, "state", {})}
+    state_names = {name: weight_names.pop(name) for name in weights if name in stateful}
     inputs = [_at_boundary(variable, variable.name) for variable in program.inputs]
     inputs += [_at_boundary(weights[name], in_graph) for name, in_graph in state_names.items()]
     outputs = [_at_boundary(v, output_names[v.name]) for v in program.outputs]
