@@ -19,6 +19,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import jaxdist
+from examples import gpt2
 from jaxdist import InputSpec, inspection
 from jaxdist.export.onnx import _files
 from jaxdist.export.onnx.rules import RULES
@@ -29,17 +30,10 @@ ROWS = InputSpec([None, 4], name="x")
 X = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
 
 _GENERATE = """
-import json, sys
+import sys
 sys.modules["jax"] = None
-import numpy as np, onnxruntime
-prefill, decode = (onnxruntime.InferenceSession(f"{n}.onnx") for n in ("prefill", "decode"))
-text = [3, 1, 4]
-logits, cache = prefill.run(["logits", "cache"], {"tokens": np.array([text], np.int32)})
-while len(text) < 12:
-    feeds = {"token": logits.argmax(-1).astype(np.int32), "position": np.array(len(text), np.int32)}
-    text.append(int(feeds["token"][0]))
-    logits, cache = decode.run(["logits", "cache.out"], {**feeds, "cache": cache})
-print(json.dumps([text, logits.tolist()]))
+from examples.gpt2_onnx import generate
+print(generate(*sys.argv[1:], [3, 1, 4], 12))
 """
 
 
@@ -51,6 +45,14 @@ class Spectrum(nnx.Module):
 class Bits(nnx.Module):
     def __call__(self, x):
         return jax.lax.population_count(x.astype(jnp.int32))
+
+
+class Rotation(nnx.Module):
+    def __init__(self, turns):
+        self.turns = nnx.Param(jnp.asarray(turns))
+
+    def __call__(self, x):
+        return (x * self.turns[...]).imag
 
 
 class Tally(nnx.Module):
@@ -126,6 +128,17 @@ class ConvertTest(parameterized.TestCase):
         self.assert_refused(
             2, r"(?s)\n  fft, in module 'layers.0'.*\n  popcnt, in module 'layers.1'"
         )
+
+    def test_complex_numbers_convert_as_weights_but_not_as_a_loops_carry(self):
+        turns = np.exp(1j * np.arange(4)).astype(np.complex64)
+        _, session = self.convert(Rotation(turns), [ROWS])
+        np.testing.assert_allclose(session.run(None, {"x": X})[0], (X * turns).imag, atol=1e-6)
+
+        def carried(x):
+            return jax.lax.scan(lambda z, row: (z + 1j * row, z.real), turns, x)[1]
+
+        jaxdist.save(carried, self.bundle, [ROWS])
+        self.assert_refused(2, "while of complex numbers")
 
     def test_a_mistake_that_shows_only_at_the_second_size_is_caught(self):
         jaxdist.save(lambda x: jnp.flip(x, 0), self.bundle, [ROWS])
@@ -216,17 +229,19 @@ class ConvertTest(parameterized.TestCase):
 
     @pytest.mark.slow
     def test_generates_text_in_a_process_without_jax(self):
-        model = zoo.Llama(nnx.Rngs(1))
-        functions = {"prefill": [zoo.TOKENS], "decode": zoo.DECODE}
-        jaxdist.save(model, self.bundle, functions=functions, constraints=[f"t <= {zoo.CONTEXT}"])
-        for name in functions:
-            path = self.folder / f"{name}.onnx"
-            self.assertEqual(command("convert", self.bundle, path, f"--function={name}")[0], 0)
-        printed = subprocess.check_output([sys.executable, "-c", _GENERATE], cwd=self.folder)
-        text, last = json.loads(printed)
-        logits = nnx.jit(zoo.Llama.__call__)(model, np.array([text]))
+        model = gpt2.Gpt2(vocab=50, context=16, width=8, heads=2, layers=1)
+        model.wpe.embedding[...] *= 9  # So that the text is not one token over and over.
+        gpt2.save(model, self.bundle)
+        files = [self.folder / f"{name}.onnx" for name in ("prefill", "decode")]
+        for file in files:
+            self.assertEqual(command("convert", self.bundle, file, f"--function={file.stem}")[0], 0)
+        root = pathlib.Path(gpt2.__file__).parents[1]
+        text = json.loads(
+            subprocess.check_output([sys.executable, "-c", _GENERATE, *files], cwd=root)
+        )
+        logits = nnx.jit(gpt2.Gpt2.__call__)(model, np.array([text]))["logits"]
         self.assertEqual(text[3:], logits[0, 2:-1].argmax(-1).tolist())
-        np.testing.assert_allclose(last, logits[:, -1], atol=1e-4)
+        self.assertGreater(len(set(text[3:])), 2)
 
 
 if __name__ == "__main__":

@@ -155,6 +155,26 @@ def constants(rng):
     return lambda i: [jnp.asarray(table)[i % 3] for table in tables], "index a"
 
 
+_COMPLEX = "add broadcast_in_dim complex concatenate constant convert dynamic_broadcast_in_dim "
+_COMPLEX += "dynamic_gather dynamic_reshape dynamic_slice exponential gather imag multiply negate "
+_COMPLEX += "real real_dynamic_slice reshape select slice subtract transpose"
+
+
+@case(" ".join(f"{name}:complex64" for name in _COMPLEX.split()))
+def complex_numbers(rng):
+    table = (rng.normal(size=(70, 2)) @ [1, 1j]).astype(np.complex64)
+
+    def fn(x, y, i):
+        z = lax.complex(x, y)
+        turned = z * jnp.exp(1j * y - 0.5) + jnp.asarray(table)[i, None] - z.conj()[::2].T[0, 0]
+        moved = jnp.concatenate([-z.T.reshape(1, -1), z[i].reshape(1, -1)])
+        window = lax.dynamic_slice(z, i[:2], (2, 2)) * table[:2]
+        scanned = lax.scan(lambda c, row: (c, (z[0] * row).imag), 0, x)[1]
+        return [(w.real, w.imag) for w in (turned, moved, window, jnp.where(x > 0, z, 2j))], scanned
+
+    return fn, "float a b", "float a b", "index a"
+
+
 @case("broadcast_in_dim dynamic_broadcast_in_dim iota dynamic_iota get_dimension_size")
 def broadcasts(rng):
     places, axis = sorted(rng.permutation(4)[:2].tolist()), pick(rng, 0, 1, 2, 3)

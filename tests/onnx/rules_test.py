@@ -68,7 +68,7 @@ class RulesTest(parameterized.TestCase):
             self.assert_same(program, feeds, expected)
         text = "".join(program.to_text() for program in programs)
         used = re.findall(r"stablehlo\.(\w+)", text) + re.findall(r"chlo\.\w+", text)
-        self.assertContainsSubset(rules, used)
+        self.assertContainsSubset([rule.partition(":")[0] for rule in rules], used)
 
     def test_every_rule_has_a_case(self):
         self.assertSameElements([r for _, rules in rule_cases.CASES.values() for r in rules], RULES)

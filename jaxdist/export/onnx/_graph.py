@@ -32,6 +32,7 @@ class Value:
         entries: The flat elements of a small array, with None for those that depend on an input.
         compact: For the result of a broadcast, a smaller array that broadcasts to it.
         written: For an array with one block replaced: the older array, the block and its start.
+        imaginary: For a complex array, its imaginary part. The other fields are its real part's.
     """
 
     graph: "Graph"
@@ -41,6 +42,7 @@ class Value:
     entries: tuple[Any, ...] | None = None
     compact: "Value | None" = None
     written: "tuple[Value, Value, Sequence[Value]] | None" = None
+    imaginary: "Value | None" = None
 
     @property
     def dims(self) -> tuple[int | None, ...]:
@@ -92,6 +94,11 @@ class Body:
     reads: frozenset[str]
 
 
+def _refuse_complex(values: Iterable[Value | None]) -> None:
+    if any(value and value.imaginary for value in values):
+        raise Unsupported("of complex numbers")
+
+
 class Graph:
     """Collects nodes and constants. A node that repeats an earlier one is not added again."""
 
@@ -127,6 +134,7 @@ class Graph:
         self, kind: str, inputs: Sequence[Value | None], dtypes: Sequence[Any], **attributes: Any
     ) -> list[Value]:
         """Adds a node with an output of each dtype. None stands for an optional input left out."""
+        _refuse_complex(inputs)
         names = tuple(value.name if value else "" for value in inputs)
         settings = {k: id(v) if isinstance(v, Body) else v for k, v in attributes.items()}
         key = (kind, names, repr(settings))
@@ -160,6 +168,7 @@ class Graph:
         self, inputs: Sequence[Value], outputs: Sequence[Value], names: Sequence[str] = ()
     ) -> Body:
         """Returns this scope as a graph. ONNX wants each output made by a node of its own."""
+        _refuse_complex(outputs)
         nodes, reads = self.needed(outputs)
         results = []
         for value, name in zip(outputs, names or [self.new_name() for _ in outputs], strict=True):

@@ -67,13 +67,20 @@ def _input(graph: Graph, variable: Variable) -> Value:
     return Value(graph, variable.name, variable.dtype, shape)
 
 
+def _weight(graph: Graph, name: str, array: np.ndarray) -> Value:
+    if array.dtype != np.complex64:
+        return graph.weight(name, array)
+    real, imaginary = (graph.weight(graph.new_name(), part) for part in (array.real, array.imag))
+    return dataclasses.replace(real, imaginary=imaginary)
+
+
 def _weights(graph: Graph, names: Mapping[str, str], arrays: Mapping[str, Any]) -> dict[str, Value]:
     """Adds the weights. An array that has several names is stored under the first."""
     stored: dict[int, Value] = {}
     for name, in_graph in names.items():
         if id(arrays[name]) not in stored:
             array = np.asarray(mlir.to_physical(arrays[name]))
-            stored[id(arrays[name])] = graph.weight(in_graph, array)
+            stored[id(arrays[name])] = _weight(graph, in_graph, array)
     return {name: stored[id(arrays[name])] for name in names}
 
 
@@ -113,7 +120,10 @@ def translate(
     given = {variable.name: _input(graph, variable) for variable in inputs}
     stored = _weights(graph, weight_names, variables)
     sources = stored | {name: given[in_graph] for name, in_graph in state_names.items()}
-    args = [cast(sources[name], _computed_dtype(weight)) for name, weight in weights.items()]
+    args = [
+        sources[name] if sources[name].imaginary else cast(sources[name], _computed_dtype(weight))
+        for name, weight in weights.items()
+    ]
     args += [cast(given[v.name], _computed_dtype(v)) for v in program.inputs]
     results = [cast(x, v.dtype) for x, v in zip(_main(program, graph, args), outputs, strict=True)]
     body = graph.body(list(given.values()), results, list(output_names.values()))
@@ -123,6 +133,6 @@ def translate(
         in_graph: np.asarray(mlir.to_physical(variables[name]), given[in_graph].dtype)
         for name, in_graph in state_names.items()
     }
-    kept = {name: value.name for name, value in stored.items() if value.name in arrays}
+    kept = {name: v.name for name, v in stored.items() if v.name in arrays and not v.imaginary}
     names = {"weights": kept, "outputs": output_names, "state": state_names}
     return Translation(body, inputs, outputs, arrays, state, names)

@@ -15,6 +15,7 @@ from jaxdist.program import Place
 from jaxdist.program.mlir import shape_and_dtype
 
 _ASSERTION = "shape_assertion"
+_CONTROL = ("case", "while")  # These pass any dtype on. What cannot take it is inside them.
 
 Rule = Callable[["Op"], Value | Sequence[Value]]
 
@@ -155,18 +156,23 @@ class Walk:
 
     def _stand_in(self, result: Any) -> Value:
         dtype = shape_and_dtype(result.type)[1]
-        return self._graph.parameter(dtype if dtype.kind in "biu" else np.float32, ())
+        value = self._graph.parameter(dtype if dtype.kind in "biu" else np.float32, ())
+        return dataclasses.replace(value, imaginary=value) if dtype.kind == "c" else value
 
     def _apply(self, op: Any, env: Mapping[Any, Value], place: Place) -> Sequence[Value]:
         operands, rule = [env[value] for value in op.operands], self._rules.get(_kind(op))
         if rule is None and op.name in mlir_probe.CALLEE_ATTRIBUTES:
             callee = op.attributes[mlir_probe.CALLEE_ATTRIBUTES[op.name]].value
             return self.function(callee, place)(*operands)
+        values = () if _kind(op) in _CONTROL else (*op.operands, *op.results)
+        dtypes = [shape_and_dtype(value.type)[1] for value in values]
+        if np.complex64 in dtypes and f"{_kind(op)}:complex64" in self._rules:
+            rule = self._rules[f"{_kind(op)}:complex64"]
+            dtypes = [dtype for dtype in dtypes if dtype != np.complex64]
         if rule is None:
             raise Unsupported
-        if _kind(op) not in ("case", "while"):  # There, the operation inside is the one to name.
-            for value in (*op.operands, *op.results):
-                computed_as(shape_and_dtype(value.type)[1])
+        for dtype in dtypes:
+            computed_as(dtype)
         regions = [Region(self, region.blocks[0], env, place) for region in op.regions]
         if "called_computations" in op.attributes:
             regions = [self.function(f.value, place) for f in op.attributes["called_computations"]]
@@ -181,7 +187,9 @@ def _assertion_text(op: Any) -> str:
 
 def _checked(env: Mapping[Any, Value], zero: Value) -> dict[Any, Value]:
     """Makes the dynamic arrays and the sizes wait for the checks, so that those fail first."""
-    return {
-        key: after(zero, v) if None in v.dims or (v.rank == 0 and v.entries is None) else v
-        for key, v in env.items()
-    }
+
+    def waits(value: Value) -> bool:
+        is_computed_scalar = value.rank == 0 and value.entries is None
+        return value.imaginary is None and (None in value.dims or is_computed_scalar)
+
+    return {key: after(zero, value) if waits(value) else value for key, value in env.items()}

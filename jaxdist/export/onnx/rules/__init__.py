@@ -1,10 +1,12 @@
 """The table of rules: how each StableHLO operation is written in ONNX's operators, by family.
 
 A rule takes an `Op` and returns its results, or raises `Unsupported`. A custom call is listed
-under its target, and a composite under its name. A composite with no rule is inlined.
+under its target, and a composite under its name. A composite with no rule is inlined. An
+operation on complex numbers has a rule of its own, such as `multiply:complex64`.
 """
 
 from jaxdist.export.onnx.rules import (
+    _complex,
     _control,
     _conversions,
     _elementwise,
@@ -17,6 +19,7 @@ from jaxdist.export.onnx.rules import (
 )
 
 RULES = {
+    **_complex.RULES,
     **_control.RULES,
     **_conversions.RULES,
     **_elementwise.RULES,

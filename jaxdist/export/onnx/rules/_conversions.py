@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,20 +15,23 @@ from jaxdist.program.mlir import shape_and_dtype
 _MAX_REPEATS = 64  # A larger constant of equal elements is stored as one of them.
 
 
-def _bfloat16s(text: str) -> np.ndarray:
-    """Reads `dense<...>`, since MLIR's bindings give a bfloat16 array in no other form."""
+def floats_of(op: Op, dtype: Any) -> np.ndarray:
+    """Reads `dense<...>`: MLIR's bindings give bfloat16 and complex arrays in no other form."""
+    text = op.mlir.get_asm(use_local_scope=True, assume_verified=True)
+    bits = np.dtype(f"u{np.dtype(dtype).itemsize}").type
     content = text[text.index("<") + 1 : text.index(">")]
     if content.startswith('"0x'):
-        return np.frombuffer(bytes.fromhex(content[3:-1]), jnp.bfloat16)
+        return np.frombuffer(bytes.fromhex(content[3:-1]), dtype)
     numbers = re.findall(r"[-+.\w]+", content)  # NaN and infinity are written as their bits.
-    values = [np.uint16(int(n, 16)).view(jnp.bfloat16) if "x" in n else float(n) for n in numbers]
-    return np.array(values, jnp.bfloat16)
+    return np.array(
+        [bits(int(n, 16)).view(dtype) if "x" in n else float(n) for n in numbers], dtype
+    )
 
 
 def _constant(op: Op) -> Value:
     attribute, declared = op.attribute("value"), shape_and_dtype(op.mlir.result.type)[1]
     if not attribute.is_splat:
-        values = _bfloat16s(str(attribute)) if declared == jnp.bfloat16 else np.array(attribute)
+        values = floats_of(op, declared) if declared == jnp.bfloat16 else np.array(attribute)
         return op.graph.constant(values.reshape(op.sizes), op.dtype)
     element = np.array(attribute.get_splat_value().value).astype(op.dtype)
     if len(attribute) <= _MAX_REPEATS:
