@@ -21,16 +21,17 @@ MAY_IMPORT = {
     "program": set(),
     "sync": set(),
     "losses": set(),
+    "tables": set(),
     "placement": {"replicas", "cluster"},
     "steps": STEPS | {"program"},
     "checkpoints": {"placement", "cluster", "steps"},
     "training": STEPS | {"steps", "program"},
     "loop": {"training", "checkpoints", "cluster", "placement", "steps"},
     "export": {"program"},
-    "inspection": {"program", "export"},
+    "inspection": {"tables", "program", "export"},
     "fleet": CORE,
-    "recipes": set(jaxdist.__all__),
-    "cli": CORE | {"fleet", "recipes", *jaxdist.__all__},
+    "recipes": {"tables", *jaxdist.__all__},
+    "cli": CORE | {"fleet", "recipes", "tables", *jaxdist.__all__},
 }
 
 

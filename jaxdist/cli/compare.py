@@ -24,7 +24,7 @@ import jaxdist
 from jaxdist.cli import _programs
 from jaxdist.cli.run import parse_feeds
 
-_FOR_RUN = ("feed", "atol", "rtol", "seed", "batch_size", "size")
+_FOR_RUN = ("feed", "header", "atol", "rtol", "seed", "batch_size", "size")
 
 
 def define_flags(flags: absl_flags.FlagValues) -> None:
@@ -35,6 +35,7 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_bool("run", False, "Run both, and compare values.", flag_values=flags)
     text = "A feed file, as for `jaxdist run`"
     absl_flags.DEFINE_multi_string("feed", [], text, flag_values=flags)
+    absl_flags.DEFINE_bool("header", None, "As for `jaxdist run`.", flag_values=flags)
     text = "In place of the default, allow each value to differ by atol + rtol * abs(A's value)."
     absl_flags.DEFINE_float("atol", None, text, lower_bound=0, flag_values=flags)
     text = "See --atol. If only one of the two is given, the other is 0."
@@ -54,6 +55,7 @@ def _compare_values(flags: absl_flags.FlagValues, a: str, b: str) -> bool:
         batch_size=flags.batch_size,
         sizes=_programs.sizes(flags),
         seed=flags.seed,
+        header=flags.header,
     )
     print(comparison)
     if flags.draw:

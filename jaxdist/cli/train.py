@@ -8,6 +8,7 @@ model/ and train_program.mlirbc. The same command continues a run that was stopp
 
 Examples:
   jaxdist train --workdir=run
+  jaxdist train --workdir=iris --data=iris.csv --label=species
   jaxdist train --workdir=poems --recipe=language_model --data=poems.txt --strategy=diloco
   jaxdist launch --nproc=2 -m jaxdist train --workdir=run
 """
@@ -41,11 +42,13 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_string(
         "data",
         None,
-        "For the classifier, an .npz with x_train, y_train, x_test and y_test, or with x and y; by "
-        "default the UCI handwritten digits. For the language model, a text file; by default the "
-        "source of Python's standard library.",
+        "For the classifier, a table such as a CSV file, or an .npz with x_train, y_train, x_test "
+        "and y_test, or with x and y; by default the UCI handwritten digits. For the language "
+        "model, a text file; by default the source of Python's standard library.",
         flags,
     )
+    absl_flags.DEFINE_string("label", None, "The table's column of labels.", flags)
+    absl_flags.DEFINE_multi_string("ignore", [], "A column of the table to leave out", flags)
     count("steps", 1000, "The step to stop at.")
     count("batch_size", None, "Rows a step, over all replicas: 128, or 16 for the language model.")
     absl_flags.DEFINE_float(
@@ -83,6 +86,10 @@ def _check_usage(flags: absl_flags.FlagValues, args: Sequence[str]) -> None:
         raise absl_flags.Error("Say where to write, as in --workdir=run.")
     if "://" in flags.workdir:
         raise absl_flags.Error(f"--workdir is {flags.workdir}. It must be a local folder.")
+    if (flags.label is not None or flags.ignore) and (
+        flags.recipe != "classifier" or not flags.data
+    ):
+        raise absl_flags.Error("--label and --ignore are for the classifier, with --data=TABLE.")
     if flags.learning_rate is not None and not 0 < flags.learning_rate < math.inf:
         raise absl_flags.Error(f"--learning_rate is {flags.learning_rate}. It must be positive.")
 
@@ -107,6 +114,7 @@ def _recipe(flags: absl_flags.FlagValues, replicas: int) -> "Recipe":
     if data is not None and (not os.path.exists(data) or os.path.isdir(data)):
         raise ValueError(f"There is no file {data!r}. Check --data.")
     if flags.recipe == "classifier":
+        options |= {"label": flags.label, "ignore": flags.ignore}
         return recipes.classifier(data, parts=replicas * flags.micro_batches, **options)
     return recipes.language_model(data, **options)
 
@@ -116,7 +124,11 @@ def _export(recipe: "Recipe", model: Any, path: pathlib.Path) -> tuple[Any, floa
     import numpy as np
     from flax import nnx
 
+    from jaxdist import tables
+
     jaxdist.save(model, path, [recipe.input_spec], constraints=recipe.constraints)
+    if recipe.columns:
+        tables.write_columns(path, {str(recipe.input_spec.name): recipe.columns}, recipe.classes)
     loaded = jaxdist.load(path)
     model.eval()
     x = recipe.test_batches[0]["x"]
@@ -141,6 +153,8 @@ def _report(summary: Mapping[str, Any], workdir: pathlib.Path) -> str:
         "Step program": workdir / _workdir.PROGRAM,
         "Logs": f"{workdir / _workdir.SUMMARY}, {_workdir.METRICS} and TensorBoard events",
     }
+    if (classes := list(summary.get("classes", ()))) != list(range(len(classes))):
+        rows["Classes"] = textwrap.shorten(str(classes), 80)
     lines = [f"\nReached step {summary['steps']:,} in {summary['seconds']:.1f} s."]
     lines += [f"  {name:<15}{text}" for name, text in rows.items()]
     if "sample" in summary:
@@ -233,6 +247,8 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
                 "messages_per_step": traffic.messages_per_step,
                 "export_difference": difference,
                 "settings": settings,
+                **({"classes": recipe.classes} if recipe.classes else {}),
+                **({"columns": recipe.columns} if recipe.columns else {}),
                 **sample,
             }
             _workdir.write_json(workdir / _workdir.SUMMARY, summary)

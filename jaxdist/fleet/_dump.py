@@ -38,7 +38,8 @@ def run(config: Any) -> inspection.RunResult:
         sizes = _random_sizes(inputs, lengths)
         return inspection.run(model, outputs=outputs, batch_size=config.batch_size, sizes=sizes)
     files = _paired("feeded_vars_filelist", feed.feeded_vars_filelist, inputs)
-    return inspection.run(model, {variable.name: file for variable, file in files}, outputs=outputs)
+    feeds = {variable.name: file for variable, file in files}
+    return inspection.run(model, feeds, outputs=outputs, header=False)  # Paddle's files have none.
 
 
 def _chosen(

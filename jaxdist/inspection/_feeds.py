@@ -1,212 +1,198 @@
-"""Reads a feed file: `.npy`, or text with whole samples on each line."""
+"""Reads the values of a program's inputs from files, and writes its outputs to one."""
 
-import csv
-import dataclasses
-import decimal
-import math
+import contextlib
+import io
 import os
 import pathlib
-import re
-from collections.abc import Sequence
-from typing import Any
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.program import (
-    InputSpec,
-    Variable,
-    check_shapes,
-    conform,
-    counted,
-    input_variables,
-    mlir,
-)
+from jaxdist import tables
+from jaxdist.inspection._feed_tables import Reading, read_table
+from jaxdist.program import InputSpec, Variable, check_shapes, conform, input_variables, mlir
 
-_BOOLEANS = {"true": "1", "false": "0"}
-_MISSING = frozenset({"na", "n/a", "#n/a", "null", "none"})
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+([eE][-+]?\d+)?)?")
-_THOUSANDS = re.compile(r"[-+]?\d{1,3}(,\d{3})*(\.\d+)?")
-_COMMA_ADVICE = (
-    "A decimal comma or a thousands separator cannot be told from the comma between two numbers. "
-    "Write numbers as in 1234.5"
-)
+Path = str | os.PathLike[str]
+Feeds = Mapping[str, Any] | Sequence[Any] | Path
 
 
-@dataclasses.dataclass(frozen=True)
-class _Line:
-    number: int
-    text: str
-    fields: list[str]
-
-    def error(self, problem: str) -> ValueError:
-        return ValueError(f"line {self.number}: {problem}")
-
-
-def _split(number: int, text: str) -> _Line:
-    delimiter = next((mark for mark in ";," if mark in text), None)
-    if delimiter is None:
-        fields = [field.strip('"') for field in text.split()]
-    else:
-        try:
-            fields = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-        except csv.Error as error:
-            raise ValueError(f"line {number}: {error}.") from None
-    fields = [_BOOLEANS.get(field.strip().lower(), field.strip()) for field in fields]
-    while fields and not fields[-1]:
-        fields.pop()
-    return _Line(number, text.strip(), fields)
-
-
-def _is_number(field: str) -> bool:
-    try:
-        float(field)
-    except ValueError:
-        return False
-    return True
-
-
-def _is_header(line: _Line) -> bool:
-    """Whether a line is all names. One with any number in it is never skipped."""
-    names = [field for field in line.fields if field]
-    return (names[0][0].isalpha() or names[0][0] in "_#") and not any(
-        _is_number(name) or name.lower() in _MISSING for name in names
-    )
-
-
-def _unreadable(line: _Line, field: str, first: bool) -> ValueError:
-    if not field:
-        return line.error(f"field {line.fields.index('') + 1} is empty. Give every value.")
-    if re.search(r"\d,\d", line.text) and re.fullmatch(r"[-+\d.eE]+([,\s]+[-+\d.eE]+)+", field):
-        return line.error(f"{line.text[:40]!r} has commas inside its numbers. {_COMMA_ADVICE}.")
-    advice = "Write numbers as in -1234.5, separated by spaces, tabs or commas."
-    if first and 2 * sum(map(_is_number, line.fields)) <= len(line.fields):
-        advice = "If it is a title or header row, remove it: only one row of names is skipped."
-    return line.error(f"{field[:40]!r} is not a number. {advice}")
-
-
-def _integer(field: str) -> int | None:
-    value = decimal.Decimal(field)  # Exact, also for 3.000e+00, as np.savetxt writes it.
-    whole = value.is_finite() and value.adjusted() < 20 and value == value.to_integral_value()
-    return int(value) if whole else None
-
-
-def _numbers(line: _Line, dtype: Any, first: bool) -> np.ndarray:
-    try:
-        wide = np.array([float(field) for field in line.fields])
-    except ValueError:
-        field = next(field for field in line.fields if not _is_number(field))
-        raise _unreadable(line, field, first) from None
-    if jnp.issubdtype(dtype, jnp.inexact):
-        with np.errstate(over="ignore"):
-            values: Any = wide.astype(dtype)
-        odd = [line.fields[i] for i in np.flatnonzero(~np.isfinite(values))]
-        unfit = [field for field in odd if any(map(str.isdigit, field))]
-    else:
-        low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        values = [_integer(field) for field in line.fields]
-        pairs = zip(line.fields, values, strict=True)
-        unfit = [field for field, value in pairs if value is None or not low <= value <= high]
-    if unfit:
-        raise line.error(f"{unfit[0]} does not fit in {dtype}.")
-    return np.asarray(values, dtype)
-
-
-def _check_unambiguous(lines: Sequence[_Line], one_per_sample: bool, dtype: Any) -> None:
-    """Refuses files that read without error, but perhaps not as their author meant."""
-    floating = jnp.issubdtype(dtype, jnp.inexact)
-    with_comma = next((line for line in lines if "," in line.text), None)
-    for pattern in (_THOUSANDS, _DECIMAL_COMMA) if floating else (_THOUSANDS,):
-        if one_per_sample and with_comma and all(pattern.fullmatch(x.text) for x in lines):
-            raise with_comma.error(
-                f"{with_comma.text!r} may be one number or several. {_COMMA_ADVICE}, or separate "
-                "them with spaces."
-            )
-    first = lines[0]
-    counts_columns = first.fields == [str(i) for i in range(max(2, len(first.fields)))]
-    if counts_columns and len(lines) > 1 and all("." in field for field in lines[1].fields):
-        raise first.error(
-            "it looks like a header of column numbers, as pandas writes. Remove it, or if it is "
-            "data, write 0 as 0.0."
-        )
-
-
-def _from_text(text: str, variable: Variable) -> np.ndarray:
-    split = (_split(number, line) for number, line in enumerate(text.split("\n"), 1))
-    lines = [line for line in split if line.fields]
-    if lines and _is_header(lines[0]):
-        header = lines.pop(0)
-        if not header.fields[0]:
-            raise header.error(
-                "the first column has no name, so it looks like a row index. Remove that column."
-            )
-    if not lines:
-        raise ValueError("it holds no numbers.")
-    if variable.lod_level > 1:
-        raise ValueError(
-            f"text cannot give the several dynamic sizes of input {variable.name!r}, which is "
-            f"{variable.type}. Use a .npy file."
-        )
-    sample = [size if isinstance(size, int) else -1 for size in variable.shape[1:]]
-    width = abs(math.prod(sample))
-    _check_unambiguous(lines, width == 1, variable.dtype)
-    rows = []
-    for line in lines:
-        rows.append(_numbers(line, variable.dtype, first=line is lines[0]))
-        found = f"it has {counted(len(line.fields), 'number')}"
-        if not width or len(line.fields) % width:
-            raise line.error(
-                f"{found}, but each sample of input {variable.name!r} ({variable.type}) takes "
-                f"{'a multiple of ' if -1 in sample else ''}{width}. Put whole samples on a line."
-            )
-        if -1 in sample and len(line.fields) != len(lines[0].fields):
-            raise line.error(
-                f"{found}, but line {lines[0].number} has {len(lines[0].fields)}. The samples of "
-                f"input {variable.name!r} must have one length: pad them."
-            )
-    flat = np.concatenate(rows)
-    if not variable.shape and flat.size == 1:
-        return flat.reshape(())
-    return flat.reshape(len(rows) if -1 in sample else -1, *sample)
-
-
-def _read(path: pathlib.Path, variable: Variable) -> np.ndarray:
-    with path.open("rb") as file:
-        is_npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-    if is_npy:
-        # Mapping checks the header's shape against the file's size before anything is allocated.
-        array = np.array(np.load(path, mmap_mode="r", allow_pickle=False))
-        if array.dtype != variable.dtype and array.dtype.kind in "fi":
-            array = array.astype(f"{array.dtype.kind}8")  # A .npy file cannot hold bfloat16.
-        return conform(variable, array)
-    try:
-        return _from_text(path.read_text(encoding="utf-8-sig"), variable)
-    except UnicodeDecodeError:
-        raise ValueError("it is neither a .npy file nor UTF-8 text. Save it as one.") from None
-
-
-def read_feed(path: str | os.PathLike[str], spec: InputSpec | Variable) -> Any:
+def read_feed(
+    path: Path,
+    spec: InputSpec | Variable,
+    *,
+    header: bool | None = None,
+    columns: Sequence[str] = (),
+) -> Any:
     """Reads the value of one input from a file.
 
-    A sample is one row of the input's leading axis. A text file has one or more whole samples on
-    each line, separated by spaces, tabs, commas or semicolons. A BOM, CRLF, blank lines and one
-    header row of names are allowed. If a sample has a dynamic size, each line is one sample.
+    A sample is one row of the input's leading axis. Under a header, each line of a table is one
+    sample. Without one a line may hold several, unless a sample has a dynamic size.
 
     Args:
-        path: A `.npy` file or UTF-8 text.
+        path: A `.npy` file, an `.npz` file with an array of the input's name, or a table as text.
+            It may be compressed with gzip, bzip2 or xz, and may hold up to 4 GiB.
         spec: What to read: an `InputSpec`, or one of a program's inputs.
+        header: Whether a table's first row is a header. By default a row of names is one, and a
+            row of exactly 0, 1, 2 and so on is refused, since it could be either.
+        columns: The names of the input's columns. A table with a header must have them, in any
+            order and among others. By default, all columns are taken in order.
 
     Raises:
         ValueError: The file does not fit `spec`. The message names the file and the line.
     """
-    given = (
-        input_variables([spec], [spec.name or "input"])[0] if isinstance(spec, InputSpec) else spec
-    )
-    variable = mlir.physical(given)
+    if isinstance(spec, InputSpec):
+        (spec,) = input_variables([spec], [spec.name or "input"])
+    with _about(path):
+        return _value(tables.read_bytes(path), spec, Reading(header, columns=columns))
+
+
+def read_feeds(
+    feeds: Feeds,
+    inputs: Sequence[Variable],
+    header: bool | None = None,
+    columns: Mapping[str, Sequence[str]] | None = None,
+) -> list[Any]:
+    """Returns each input's value, from arrays or paths by name or position, or from one `.npz`."""
+    names = [variable.name for variable in inputs]
+    readings = {
+        name: Reading(header, set(names) - {name}, (columns or {}).get(name, ())) for name in names
+    }
+    if _is_path(feeds):
+        feeds = [feeds]
+    if isinstance(feeds, list | tuple) and len(feeds) == 1 < len(names) and _is_path(feeds[0]):
+        with _about(feeds[0]):
+            if _is_npz(content := tables.read_bytes(feeds[0])):
+                return [_value(content, v, readings[v.name], names) for v in inputs]
+    named, values = _by_name(names, feeds), []
+    for variable in inputs:
+        if _is_path(feed := named[variable.name]):
+            with _about(feed):
+                values.append(_value(tables.read_bytes(feed), variable, readings[variable.name]))
+        else:
+            values.append(conform(variable, feed))
+    return values
+
+
+def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
+    """Writes arrays to an `.npz` file under their names, and replaces any older file whole.
+
+    Types that NumPy lacks, such as bfloat16 and int4, are widened to float32 or int32.
+    """
+    path = pathlib.Path(path).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        array = _read(pathlib.Path(path), variable)
-        check_shapes([variable], [array.shape])
-    except (ValueError, EOFError) as error:
+        # `numpy.savez` would take an output called "file" for its own argument.
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in outputs.items():
+                if array.dtype.isbuiltin == 2:
+                    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+                    array = array.astype(np.float32 if is_float else np.int32)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, array, allow_pickle=False)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_path(feed: Any) -> bool:
+    return isinstance(feed, str | os.PathLike)
+
+
+def _by_name(names: Sequence[str], feeds: Any) -> Mapping[str, Any]:
+    if not isinstance(feeds, Mapping | list | tuple):
+        raise TypeError("feeds must be a dict by input name, or a list with one for each input.")
+    if not isinstance(feeds, Mapping):
+        if len(feeds) != len(names):
+            raise ValueError(f"Give one feed for each of the inputs {names}, not {len(feeds)}.")
+        return dict(zip(names, feeds, strict=True))
+    if unknown := [name for name in feeds if name not in names]:
+        raise ValueError(f"The program has no input {unknown[0]!r}. Its inputs are {names}.")
+    if missing := [name for name in names if name not in feeds]:
+        raise ValueError(f"The inputs {missing} have no feed. Give all, or none for random ones.")
+    return feeds
+
+
+@contextlib.contextmanager
+def _about(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
         joint = ", " if str(error).startswith("line ") else ": "
         raise ValueError(f"{path}{joint}{error}") from None
+
+
+def _value(content: bytes, given: Variable, reading: Reading, order: Sequence[str] = ()) -> Any:
+    variable = mlir.physical(given)
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        array = _converted(_npy(io.BytesIO(content)), variable)
+    elif _is_npz(content):
+        array = _converted(_from_npz(content, variable.name, reading.others, order), variable)
+    else:
+        array = read_table(content, variable, reading)
+    check_shapes([variable], [array.shape])
     return mlir.from_physical(given.dtype, array)
+
+
+def _is_npz(content: bytes) -> bool:
+    name_length = int.from_bytes(content[26:28], "little")
+    return content.startswith(b"PK\x03\x04") and content[30 : 30 + name_length].endswith(b".npy")
+
+
+def _npy(file: IO[bytes]) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(file, allow_pickle=False)
+    except (MemoryError, OverflowError, RecursionError, SyntaxError, tokenize.TokenError):
+        raise ValueError(
+            "its array's header is damaged, or claims more than memory holds."
+        ) from None
+
+
+def _from_npz(content: bytes, name: str, others: Collection[str], order: Sequence[str]) -> Any:
+    """Returns the array `name`. In `order`, names stand for the positional arrays of `savez`."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+            if name not in members and order:
+                if list(members) == [f"arr_{i}" for i in range(len(order))]:
+                    name = f"arr_{order.index(name)}"
+            elif name not in members and len(members) == 1 and members.keys().isdisjoint(others):
+                (name,) = members
+            if name not in members:
+                raise ValueError(
+                    f"it has the arrays {list(members)[:12]}, but none for the input {name!r}. "
+                    "Save each under its input's name, as in numpy.savez(path, x=rows)."
+                )
+            if members[name].file_size > tables.MAX_BYTES:
+                raise ValueError(f"{name!r} holds more than {tables.MAX_BYTES >> 30} GiB.")
+            with archive.open(members[name]) as file:
+                return _npy(file)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise ValueError(f"it is an .npz file, but damaged or cut short ({error}).") from None
+
+
+def _converted(array: np.ndarray, variable: Variable) -> np.ndarray:
+    """Returns a stored array in the input's type and, if it lacks an axis of size 1, its shape."""
+    dtype, shape = np.dtype(variable.dtype), variable.dims
+    if array.dtype == np.dtype((np.void, dtype.itemsize)) and dtype.isbuiltin == 2:
+        array = array.view(dtype)  # So `numpy.save` stores bfloat16.
+    elif array.dtype.kind in "biuf":
+        if (bad := tables.unfit(array, dtype)).any():
+            raise ValueError(
+                f"it holds {array[bad][0]}, which does not fit in {dtype}, the type of input "
+                f"{variable.name!r}."
+            )
+        array = array.astype(dtype, copy=False)
+    if array.ndim == len(shape) - 1:
+        if array.ndim == 1 and shape[1] == 1:
+            array = array[:, None]
+        elif all(
+            not isinstance(n, int) or n == m for n, m in zip(shape, (1, *array.shape), strict=True)
+        ):
+            array = array[None]
+    return conform(variable, array)

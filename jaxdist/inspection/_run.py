@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxdist import tables
 from jaxdist.export import LoadedModel, load, output_positions
 from jaxdist.inspection import _origin
 from jaxdist.inspection._checks import non_finite
-from jaxdist.inspection._feeds import read_feed
+from jaxdist.inspection._feeds import Feeds, read_feeds, write_outputs
 from jaxdist.inspection._random import random_feeds
-from jaxdist.program import Program, Source, as_program, bundles, conform, is_bundle_path, mlir
+from jaxdist.program import Program, Source, as_program, bundles, is_bundle_path, mlir
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,10 @@ class RunResult:
     outputs: dict[str, np.ndarray]
     non_finite: _origin.NonFinite | None
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the outputs to an `.npz` file by name, with bfloat16 and its like widened."""
+        write_outputs(path, self.outputs)
+
 
 def _program_and_variables(
     source: Any, program: Source | None, function: str | None
@@ -40,34 +45,9 @@ def _program_and_variables(
     return as_program(source, function), None
 
 
-def _by_name(program: Program, feeds: Mapping[str, Any] | Sequence[Any]) -> Mapping[str, Any]:
-    names = [variable.name for variable in program.inputs]
-    if not isinstance(feeds, Mapping | list | tuple):
-        raise TypeError("feeds must be a dict by input name, or a list with one for each input.")
-    if not isinstance(feeds, Mapping):
-        if len(feeds) != len(names):
-            raise ValueError(f"Give one feed for each of the inputs {names}, not {len(feeds)}.")
-        return dict(zip(names, feeds, strict=True))
-    if unknown := [name for name in feeds if name not in names]:
-        raise ValueError(f"The program has no input {unknown[0]!r}. Its inputs are {names}.")
-    if missing := [name for name in names if name not in feeds]:
-        raise ValueError(f"The inputs {missing} have no feed. Give all, or none for random ones.")
-    return feeds
-
-
-def read_inputs(program: Program, feeds: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
-    """Returns an array for each input, from arrays and feed files."""
-    named, inputs = _by_name(program, feeds), []
-    for variable in program.inputs:
-        feed = named[variable.name]
-        is_path = isinstance(feed, str | os.PathLike)
-        inputs.append(read_feed(feed, variable) if is_path else conform(variable, feed))
-    return inputs
-
-
 def run(
     source: Source | LoadedModel,
-    feeds: Mapping[str, Any] | Sequence[Any] | None = None,
+    feeds: Feeds | None = None,
     *,
     outputs: Sequence[int | str] | None = None,
     program: Source | None = None,
@@ -76,13 +56,15 @@ def run(
     sizes: Mapping[str, int] | None = None,
     seed: int = 0,
     function: str | None = None,
+    header: bool | None = None,
 ) -> RunResult:
     """Runs a model once, and finds the cause of any output that is not finite.
 
     Args:
         source: A bundle's path, a loaded model, a program, or a program file's path.
-        feeds: An array or a feed file's path for each input, by name or by position. By default,
-            `random_feeds` with `batch_size`, `sizes` and `seed`.
+        feeds: An array or a feed file's path for each input, by name or by position, or the path of
+            one `.npz` file with all of them. By default, `random_feeds` with `batch_size`,
+            `sizes` and `seed`.
         outputs: The outputs to return, by name or position. By default, all.
         program: Another program to run over the bundle's weights.
         variables: The weights, for a program that is not in a bundle.
@@ -90,6 +72,7 @@ def run(
         sizes: For random feeds, other dynamic sizes by name.
         seed: For random feeds.
         function: Which function to use, of a bundle that has several.
+        header: Whether the first row of each table is a header, as for `read_feed`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -112,7 +95,8 @@ def run(
         feeds = random_feeds(chosen, batch_size=batch_size, sizes=sizes, seed=seed)
     elif batch_size is not None or sizes:
         raise ValueError("Sizes are for random feeds only: a feed that is given is used whole.")
-    inputs = read_inputs(chosen, feeds)
+    columns = tables.read_columns(source) if isinstance(source, str | os.PathLike) else {}
+    inputs = read_feeds(feeds, chosen.inputs, header, columns)
     weights = runner.weights(variables or {})
     results = runner.flat(weights, inputs)
     arrays = {i: np.asarray(mlir.to_physical(results[i])) for i in positions}

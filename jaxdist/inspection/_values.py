@@ -8,10 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdist import tables
 from jaxdist.inspection import _differences
 from jaxdist.inspection._differences import Comparison, Difference, Tolerance
+from jaxdist.inspection._feeds import Feeds, read_feeds
 from jaxdist.inspection._random import choose_sizes, random_feeds
-from jaxdist.inspection._run import read_inputs
 from jaxdist.inspection._sides import Arrays, Side, interface_of, open_sides
 from jaxdist.program import Program, Variable, check_shapes, conform, holds, is_key, mlir, symbols
 
@@ -129,7 +130,7 @@ def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
 def compare_values(
     a: str | os.PathLike[str],
     b: str | os.PathLike[str],
-    feeds: Mapping[str, Any] | Sequence[Any] | None = None,
+    feeds: Feeds | None = None,
     *,
     function: str | None = None,
     atol: float | None = None,
@@ -137,6 +138,7 @@ def compare_values(
     batch_size: int | None = None,
     sizes: Mapping[str, int] | None = None,
     seed: int = 0,
+    header: bool | None = None,
 ) -> Comparison:
     """Runs two models on the same feeds, and finds how far each output and weight is apart.
 
@@ -154,6 +156,7 @@ def compare_values(
         batch_size: For one run on random feeds, the size of dynamic leading axes.
         sizes: For one run on random feeds, other dynamic sizes by name.
         seed: For random feeds.
+        header: As for `run`.
 
     Raises:
         ValueError: A model cannot be read or run, or the two do not take the same inputs.
@@ -174,8 +177,9 @@ def compare_values(
         trials, runs = [], [feeds]
 
     share, found = _COARSE_SHARE if first.coarse or second.coarse else _SHARE, []
+    columns = tables.read_columns(a) or tables.read_columns(b)
     for run in runs:
-        inputs = read_inputs(interface, run)
+        inputs = read_feeds(run, interface.inputs, header, columns)
         results = (_given_to(side, _partners(lead, side), inputs) for side in (first, second))
         found.append(_outputs(next(results), next(results), tolerance, share))
     outputs = {name: _differences.worst(each[name] for each in found) for name in found[0]}

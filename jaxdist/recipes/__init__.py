@@ -1,4 +1,4 @@
-"""The models and data of `jaxdist train`, written with jaxdist's public names alone."""
+"""The models and data of `jaxdist train`, built on public names and `jaxdist.tables`."""
 
 from jaxdist.recipes._classifier import classifier
 from jaxdist.recipes._language_model import language_model

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import pathlib
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -49,6 +50,8 @@ class Classifier(nnx.Module):
 def classifier(
     data: str | os.PathLike[str] | None = None,
     *,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
     batch_size: int = 128,
     learning_rate: float = 3e-3,
     seed: int = 0,
@@ -58,7 +61,9 @@ def classifier(
 
     Args:
         data: An .npz file with `x_train`, `y_train`, `x_test` and `y_test`, or with `x` and `y`.
-            By default, the UCI handwritten digits.
+            With `label`, a table such as a CSV file. By default, the UCI handwritten digits.
+        label: The name of the table's column of labels, which are strings or whole numbers.
+        ignore: The names of columns to leave out. All others must hold numbers.
         batch_size: Rows a step, over all replicas.
         learning_rate: The peak rate.
         seed: Decides the first weights and the order of the rows.
@@ -68,9 +73,9 @@ def classifier(
     Raises:
         ValueError: If the file is malformed. It names the array, the row and the fix.
     """
-    rows = read_labelled_data(_DIGITS if data is None else data)
+    rows = read_labelled_data(_DIGITS if data is None else data, label, ignore)
     count, shape = len(rows.x_train), rows.x_train.shape[1:]
-    classes = int(max(rows.y_train.max(), rows.y_test.max())) + 1
+    classes = len(rows.classes)
 
     @functools.lru_cache(maxsize=2)
     def order(epoch: int) -> np.ndarray:
@@ -86,7 +91,7 @@ def classifier(
         return {"x": rows.x_train[chosen], "y": rows.y_train[chosen]}
 
     digest = hashlib.sha256()
-    for array in rows:
+    for array in (rows.x_train, rows.y_train, rows.x_test, rows.y_test):
         digest.update(str(array.shape).encode())
         digest.update(array.data)
     axis_name = jaxdist.REPLICA_AXIS if batch_size < _MIN_NORM_ROWS * parts else None
@@ -100,6 +105,9 @@ def classifier(
         description=(
             f"{'UCI handwritten digits' if data is None else data}: {count:,} training and "
             f"{len(rows.x_test):,} test rows of shape {list(shape)}, {classes} classes"
+            + (f", without the columns {list(rows.left_out)}" if rows.left_out else "")
         ),
         data_digest=digest.hexdigest(),
+        classes=rows.classes,
+        columns=rows.columns,
     )

@@ -1,27 +1,34 @@
-"""Reads the classifier's .npz file, and says what is wrong with one that it cannot use."""
+"""Reads the classifier's .npz file or table, and says what is wrong with one that it cannot use."""
 
 import os
 import zipfile
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxdist.recipes._labelled_table import read_labelled_table
 
 _SPLIT = ("x_train", "y_train", "x_test", "y_test")
 _WHOLE = ("x", "y")
 _TEST_SHARE = 0.2
 _MAX_CLASSES = 100_000
 _HOW = "Save x and y, or x_train, y_train, x_test and y_test, with numpy.savez(path, x=x, y=y)."
-_RENUMBER = "Number the classes from 0, as numpy.unique(y, return_inverse=True)[1] does."
+_NO_CLASS = "which is no class. Labels are whole numbers or strings."
+_FEW_CLASSES = 20
 
 
 class LabelledData(NamedTuple):
-    """float32 rows of any one shape, and int32 class numbers."""
+    """float32 rows of any one shape, int32 class numbers, and the label of each class."""
 
     x_train: np.ndarray
     y_train: np.ndarray
     x_test: np.ndarray
     y_test: np.ndarray
+    classes: tuple[str | int, ...]
+    columns: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
 
 
 def _load(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -29,7 +36,7 @@ def _load(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
         try:
             archive = np.lib.npyio.NpzFile(file)
         except zipfile.BadZipFile:
-            raise ValueError(f"it is not an .npz file, or is cut short. {_HOW}") from None
+            raise ValueError(f"it is an .npz file that is damaged or cut short. {_HOW}") from None
         stored = {name.lower(): name for name in sorted(archive.files)}  # Many write X for x.
         names = next((ns for ns in (_SPLIT, _WHOLE) if stored.keys() >= set(ns)), None)
         if names is None:
@@ -68,8 +75,8 @@ def _features(name: str, x: np.ndarray) -> np.ndarray:
 
 
 def _labels(name: str, y: np.ndarray, rows: int) -> np.ndarray:
-    if y.dtype.kind not in "biuf":
-        raise ValueError(f"{name} has dtype {y.dtype}. {_RENUMBER}")
+    if y.dtype.kind not in "biufUS":
+        raise ValueError(f"{name} has dtype {y.dtype}. Give whole numbers or strings.")
     if y.shape[:1] != (rows,):
         raise ValueError(
             f"{name} has shape {y.shape}, but x{name[1:]} has {rows} rows. Give each one label."
@@ -80,45 +87,90 @@ def _labels(name: str, y: np.ndarray, rows: int) -> np.ndarray:
         y = y.argmax(axis=1)
     else:
         raise ValueError(f"{name} has shape {y.shape} and is not one-hot. Give each row one label.")
-    wide = y.astype(np.float64)
-    bad = ~((wide >= 0) & (wide < _MAX_CLASSES) & (wide == np.floor(wide)))
-    if bad.any():
-        row = _first_row(bad)
+    if y.dtype.kind == "f" and (row := _first_fraction(y)) is not None:
+        raise ValueError(f"row {row} of {name} is {y[row]}, {_NO_CLASS}")
+    return np.strings.decode(y) if y.dtype.kind == "S" else y
+
+
+def _first_fraction(y: np.ndarray) -> int | None:
+    bad = ~((y == np.floor(y)) & (np.abs(y) < np.float64(2**63)))
+    return _first_row(bad) if bad.any() else None
+
+
+def _number_classes(
+    labels: np.ndarray, *, keep_numbers: bool
+) -> tuple[np.ndarray, tuple[str | int, ...]]:
+    """Returns each row's class, from 0, and the label of each class, in sorted order."""
+    is_numeric = labels.dtype.kind in "biuf"
+    distinct, y = np.unique(labels, return_inverse=True)
+    classes = [int(label) if is_numeric else label for label in distinct.tolist()]
+    # Class numbers may skip a few, but the years 2020 to 2022 are three classes.
+    limit = max(_FEW_CLASSES, 2 * len(classes))
+    if keep_numbers and is_numeric and classes[0] >= 0 and classes[-1] < limit:
+        y, classes = labels, list(range(classes[-1] + 1))
+    elif len(classes) > max(_FEW_CLASSES, len(labels) // 2):
         raise ValueError(
-            f"row {row} of {name} is {y[row]}, which is no class number from 0 to "
-            f"{_MAX_CLASSES - 1:,}. {_RENUMBER}"
+            f"its {len(labels):,} rows have {len(classes):,} different labels, such as "
+            f"{classes[0]!r}. Those are ids or measurements: give each row a class instead."
         )
-    return y.astype(np.int32)
+    if len(classes) > _MAX_CLASSES:
+        raise ValueError(f"it has {len(classes):,} classes. Merge them into {_MAX_CLASSES:,}.")
+    return y.astype(np.int32), tuple(classes)
 
 
-def _read(path: str | os.PathLike[str]) -> LabelledData:
+def _held_out(
+    x: np.ndarray, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    # Files are often sorted by label. The split ignores the seed, so that runs compare.
+    order = np.random.RandomState(0).permutation(len(x))
+    test, train = np.split(order, [max(1, round(len(x) * _TEST_SHARE))])
+    return x[train], y[train], x[test], y[test]
+
+
+def _from_npz(path: str | os.PathLike[str]) -> LabelledData:
     arrays = _load(path)
-
-    def pair(suffix: str) -> tuple[np.ndarray, np.ndarray]:
-        x = _features(f"x{suffix}", arrays[f"x{suffix}"])
-        return x, _labels(f"y{suffix}", arrays[f"y{suffix}"], len(x))
-
-    if "x" in arrays:
-        x, y = pair("")
-        # Files are often sorted by label. The split ignores the seed, so that runs compare.
-        order = np.random.RandomState(0).permutation(len(x))
-        test, train = np.split(order, [max(1, round(len(x) * _TEST_SHARE))])
-        data = LabelledData(x[train], y[train], x[test], y[test])
-    else:
-        data = LabelledData(*pair("_train"), *pair("_test"))
-    if data.x_train.shape[1:] != data.x_test.shape[1:]:
+    suffixes = [""] if "x" in arrays else ["_train", "_test"]
+    xs = [_features(f"x{suffix}", arrays[f"x{suffix}"]) for suffix in suffixes]
+    labels = [_labels(f"y{s}", arrays[f"y{s}"], len(x)) for s, x in zip(suffixes, xs, strict=True)]
+    if len({part.dtype.kind == "U" for part in labels}) > 1:
+        raise ValueError("one of y_train and y_test holds strings, and one numbers. Use one kind.")
+    y, classes = _number_classes(np.concatenate(labels), keep_numbers=True)
+    if len(xs) == 1:
+        return LabelledData(*_held_out(xs[0], y), classes)
+    if xs[0].shape[1:] != xs[1].shape[1:]:
         raise ValueError(
-            f"a row of x_train has shape {data.x_train.shape[1:]}, and one of x_test "
-            f"{data.x_test.shape[1:]}. Give both one shape."
+            f"a row of x_train has shape {xs[0].shape[1:]}, and one of x_test {xs[1].shape[1:]}. "
+            "Give both one shape."
         )
-    if len(np.unique(data.y_train)) < 2:
-        raise ValueError("its training rows have fewer than two classes. Add rows of another.")
+    return LabelledData(xs[0], y[: len(xs[0])], xs[1], y[len(xs[0]) :], classes)
+
+
+def _from_table(
+    path: str | os.PathLike[str], label: str | None, ignore: Sequence[str]
+) -> LabelledData:
+    table = read_labelled_table(path, label, ignore)
+    if table.labels.dtype.kind == "f" and (row := _first_fraction(table.labels)) is not None:
+        raise ValueError(f"the column {label!r} holds {table.labels[row]}, {_NO_CLASS}")
+    y, classes = _number_classes(table.labels, keep_numbers=False)
+    return LabelledData(*_held_out(table.x, y), classes, table.columns, table.left_out)
+
+
+def read_labelled_data(
+    path: str | os.PathLike[str], label: str | None = None, ignore: Sequence[str] = ()
+) -> LabelledData:
+    """Reads an .npz file or a table. Unless it has test rows of its own, a fifth is held out."""
+    try:
+        if label is None and not ignore and _is_zip(path):
+            data = _from_npz(path)
+        else:
+            data = _from_table(path, label, ignore)
+        if len(np.unique(data.y_train)) < 2:
+            raise ValueError("its training rows have fewer than two classes. Add rows of another.")
+    except ValueError as error:
+        raise ValueError(f"Cannot train on {path}: {error}") from None
     return data
 
 
-def read_labelled_data(path: str | os.PathLike[str]) -> LabelledData:
-    """Reads `x_train`, `y_train`, `x_test` and `y_test`, or `x` and `y`, holding out a fifth."""
-    try:
-        return _read(path)
-    except ValueError as error:
-        raise ValueError(f"Cannot train on {path}: {error}") from None
+def _is_zip(path: str | os.PathLike[str]) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) == b"PK\x03\x04"

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 import jaxdist
+from jaxdist import tables
 from jaxdist.recipes._recipe import Batch, Recipe, in_batches
 
 _BYTES = 256
@@ -73,6 +74,13 @@ def _standard_library() -> bytes:
     return b"".join(path.read_bytes() for path in paths)
 
 
+def _read(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return tables.as_utf8(tables.read_bytes(path, any_size=True))
+    except ValueError as error:
+        raise ValueError(f"Cannot train on {path}: {error}") from None
+
+
 def _windows(text: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     windows = text[starts[:, None] + np.arange(_CONTEXT + 1)].astype(np.int32)
     return windows[:, :-1], windows[:, 1:]
@@ -101,17 +109,17 @@ def language_model(
     """Returns the language model and its data. Its loss is in nats a byte.
 
     Args:
-        data: A text file, read as bytes. Its last tenth, at most 32 KiB, is held out. By default,
-            the source of Python's standard library.
+        data: A text file, read as bytes, which may be compressed with gzip, bzip2 or xz. Its last
+            tenth, at most 32 KiB, is held out. By default, the source of Python's standard library.
         batch_size: Windows of 64 bytes a step, over all replicas.
         learning_rate: The peak rate.
         seed: Decides the first weights, the windows and the sample.
 
     Raises:
-        ValueError: If the file is too short for one training and one test window.
+        ValueError: If the file is not text, or is too short for one training and one test window.
     """
     name = "Python's standard library" if data is None else os.fspath(data)
-    content = _standard_library() if data is None else pathlib.Path(data).read_bytes()
+    content = _standard_library() if data is None else _read(data)
     if len(content) < 2 * (_CONTEXT + 1):
         raise ValueError(
             f"Cannot train on {name}: it has {len(content)} bytes. Give a text of at least "

@@ -32,6 +32,8 @@ class Recipe:
         constraints: Limits on that input's named sizes.
         description: The data, in a line.
         data_digest: A SHA-256 of the data, to tell whether a run continues on the same.
+        classes: For a classifier, the label that each logit stands for.
+        columns: For a table, the names of the columns that the model takes, in order.
         sample: If the model writes text, a function from the trained model to some.
     """
 
@@ -44,6 +46,8 @@ class Recipe:
     constraints: tuple[str, ...] = ()
     description: str
     data_digest: str
+    classes: tuple[str | int, ...] = ()
+    columns: tuple[str, ...] = ()
     sample: Callable[[Callable[..., Any]], str] | None = None
 
     @staticmethod

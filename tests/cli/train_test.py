@@ -71,6 +71,21 @@ class TrainTest(parameterized.TestCase):
         self.assertEqual(actual, status, err)
         self.assertRegex(err.splitlines()[-1], f"^jaxdist train: .*{message}")
 
+    def test_a_table_with_string_labels(self):
+        rows = [f"row {i},low,{i},{i % 2}\nrow {i},high,{60 + i},{i % 2}\n" for i in range(20)]
+        (path := self.folder / "rows.csv").write_text("".join(["name,level,height,odd\n", *rows]))
+        flags = f"--data={path}", "--label=level", "--ignore=name", "--steps=40"
+        status, out, err = run(self.workdir, *flags)
+        self.assertEqual(status, 0, err)
+        self.assertIn("['high', 'low']", out)
+        found = summary(self.workdir)
+        logits = np.asarray(jaxdist.load(self.workdir / "model")(np.float32([[5, 1], [70, 0]])))
+        self.assertEqual([found["classes"][i] for i in logits.argmax(-1)], ["low", "high"])
+        self.assertEqual(found["columns"], ["height", "odd"])
+        path.write_text("Odd;note;Height\n1;short;5\n0;tall;70\n")
+        fed = jaxdist.inspection.run(self.workdir / "model", [path])
+        np.testing.assert_allclose(fed.outputs["output"], logits, atol=1e-5)
+
     def test_the_saved_model_has_the_accuracy_reported(self):
         self.assertEqual(self.status, 0, self.err)
         loaded, batches = jaxdist.load(self.finished / "model"), recipes.classifier().test_batches
@@ -120,6 +135,7 @@ class TrainTest(parameterized.TestCase):
             self.assertIn("0.1", (self.workdir / "config.json").read_text())
 
     @parameterized.parameters(
+        (["--label=kind"], "--label and --ignore are for the classifier, with --data"),
         (["--data=missing.npz"], "no file 'missing.npz'"),
         ([f"--data={__file__}"], "train_test.py: it is not an .npz file"),
         (["digits.npz"], "flags only"),

@@ -140,6 +140,24 @@ class CommandsTest(parameterized.TestCase):
         )
         self.assertEqual(command("check", path.parent)[0], 1)
 
+    def test_run_reads_and_writes_npz(self):
+        x, feed, out = np.eye(4, dtype=np.uint8), self.folder / "in.npz", self.folder / "out.npz"
+        np.savez(feed, x=x)
+        ending = command("run", self.bundle, f"--feed={feed}", f"--out={out}")
+        self.assertEqual(ending, (0, "output: float32[4,3]\n", ""))
+        with np.load(out) as saved:
+            np.testing.assert_allclose(saved["output"], jaxdist.load(self.bundle)(np.float32(x)))
+        self.assertIn(
+            "overwrite", command("run", self.bundle, f"--feed={feed}", f"--out={feed}")[2]
+        )
+
+    def test_run_is_told_whether_column_numbers_are_a_header(self):
+        (feed := self.folder / "x.csv").write_text("0,1,2,3\n4,5,6,7\n")
+        run = "run", self.bundle, f"--feed={feed}", "--json"
+        self.assertEqual(command(*run)[0], 2)
+        self.assertLen(json.loads(command(*run, "--header")[1])[0], 1)
+        self.assertLen(json.loads(command(*run, "--noheader")[1])[0], 2)
+
     def test_convert_then_run_a_feed_file(self):
         x, text = models.rows(3), self.folder / "m.mlir"
         np.savetxt(self.folder / "x.csv", x, delimiter=",", header="a,b,c,d")

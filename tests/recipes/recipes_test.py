@@ -1,6 +1,11 @@
+import bz2
+import gzip
+import hashlib
 import io
+import lzma
 import pathlib
 import re
+import tarfile
 
 import jax
 import numpy as np
@@ -68,6 +73,10 @@ class ClassifierTest(RecipeTest):
         ("big_endian", X.astype(">f8"), Y.astype(">i2")),
         ("fortran", np.asfortranarray(X), Y),
         ("label_column", X, Y[:, None]),
+        ("years", X, Y + 2020),
+        ("negative", X, Y - 1),
+        ("strings", X, np.array(list("abcd"))[Y]),
+        ("byte_strings", X, np.array(list("abcd"), "S")[Y]),
         ("one_hot", X, np.eye(4)[Y]),
     )
     def test_forms_of_the_same_data(self, x, y):
@@ -89,7 +98,7 @@ class ClassifierTest(RecipeTest):
 
     @parameterized.named_parameters(
         ("empty", b"", "not an .npz file"),
-        ("csv", b"a,b\n1,2\n", "not an .npz file"),
+        ("csv", b"a,b\n1,2\n", "not an .npz file.*--label=COLUMN.*'a', 'b'"),
         ("npy", npy(X), "not an .npz file"),
         ("cut_short", npz(x=X, y=Y)[:300], "cut short"),
         ("flipped", npz(x=X, y=Y).replace(b"\x2a\0\0\0", b"\x2b\0\0\0"), "x is damaged"),
@@ -101,10 +110,9 @@ class ClassifierTest(RecipeTest):
         ("nan", npz(x=np.where(X == 22, np.nan, X), y=Y), "row 7 of x has a NaN"),
         ("huge", npz(x=np.where(X == 3, 1e300, X), y=Y), "row 1 of x .* too large"),
         ("lengths", npz(x=X, y=Y[1:]), r"y has shape \(19,\), but x has 20 rows"),
-        ("named_labels", npz(x=X, y=Y.astype(str)), "y has dtype <U.*numpy.unique"),
-        ("negative", npz(x=X, y=Y - 1), "row 0 of y is -1"),
+        ("complex_labels", npz(x=X, y=Y + 0j), "y has dtype complex"),
         ("fractions", npz(x=X, y=Y / 2), "row 1 of y is 0.5"),
-        ("identifiers", npz(x=X, y=Y << 40), "row 1 of y is 1099511627776"),
+        ("identifiers", npz(x=np.ones(60), y=X.ravel() << 40), "60 rows have 60 different labels"),
         ("multi_label", npz(x=X, y=np.ones((20, 2))), "not one-hot"),
         ("one_class", npz(x=X, y=0 * Y), "fewer than two classes"),
         ("widths", npz(x_train=X, y_train=Y, x_test=X[:, 1:], y_test=Y), r"x_test \(2,\)"),
@@ -115,7 +123,83 @@ class ClassifierTest(RecipeTest):
             recipes.classifier(path)
 
 
+NAMES = ("ant", "bee, wild", "cat", "dög")
+ROWS = [[*map(str, x), f'"{NAMES[y]}"'] for x, y in zip(X, Y, strict=True)]
+
+
+def table(header="a,b,c,kind", rows=ROWS, separator=","):
+    return "\n".join([header, *map(separator.join, rows), ""])
+
+
+def labelled(labels):
+    return table(rows=[[*row[:3], str(y)] for row, y in zip(ROWS, labels, strict=True)])
+
+
+class TableTest(RecipeTest):
+    def read(self, content, **options):
+        path = self.file(content.encode() if isinstance(content, str) else content)
+        return recipes.classifier(path, **{"label": "kind"} | options)
+
+    @parameterized.named_parameters(
+        ("plain", table(), ()),
+        ("xz", lzma.compress(table().encode()), ()),
+        ("title_and_letter_case", "Kind\nCounted in 2020, by hand\n" + table("a,b,c, KIND"), ()),
+        ("german", table("a;b;c;kind", [[f"{r[0]},0", *r[1:]] for r in ROWS], ";"), ()),
+        ("label_first", table("kind\ta\tb\tc", [[r[3], *r[:3]] for r in ROWS], "\t"), ()),
+        ("index", table(",a,b,c,kind", [["x", *r] for r in ROWS]), ()),
+        ("id", table("Id,a,b,c,kind", [[str(i), *r] for i, r in enumerate(ROWS)]), ()),
+        ("notes", table("a,b,c,kind,note", [[*r, '"two\nlines"'] for r in ROWS]), ["note"]),
+    )
+    def test_gives_the_data_of_the_same_arrays(self, content, ignore):
+        recipe, arrays = self.read(content, ignore=ignore), self.read(npz(x=X, y=Y), label=None)
+        self.assertEqual(recipe.data_digest, arrays.data_digest)
+        self.assertEqual((recipe.classes, recipe.columns), (NAMES, ("a", "b", "c")))
+
+    @parameterized.parameters(
+        ([2022, 2020, 2021, "2020.0"], (2020, 2021, 2022)),
+        ([10, 9, -1, 9], (-1, 9, 10)),
+        (["a", "A", "none", 1], ("1", "A", "a", "none")),
+    )
+    def test_classes_are_the_sorted_labels(self, labels, classes):
+        self.assertEqual(self.read(labelled(labels * 5)).classes, classes)
+
+    @parameterized.parameters(
+        (table("a,b,c,sort"), "no column 'kind'. Its header is 'a', 'b', 'c', 'sort'"),
+        (table("kind,b,c,kind"), "2 columns named 'kind'"),
+        (table() + "1,,3,ant\n", "line 22, column 'b': the cell is empty"),
+        (table() + "1,nan,3,ant\n", "line 22, column 'b': the value is nan"),
+        (table() + "1,red,3,ant\n", "line 22, column 'b': 'red' is not a number.*--ignore"),
+        (table() + "1,2,3,\n", "line 22, column 'kind': the label is missing"),
+        (table() + "1,2,3,Ant\n", "line 22: the label 'Ant' differs from 'ant' in line 2"),
+        (table() + "1,2,3,Total\n", "line 22: 'Total' looks like a footer"),
+        (table() + "1,2,ant\n", "line 22: the header in line 1 is 4 wide, but this row is 3"),
+        (labelled(Y / 2), "the column 'kind' holds 0.5, which is no class"),
+        (npz(x=X, y=Y), "it is an .npz file"),
+    )
+    def test_a_malformed_table_is_explained(self, content, message):
+        with self.assertRaisesRegex(ValueError, f"Cannot train on .*{message}"):
+            self.read(content)
+
+
 class LanguageModelTest(RecipeTest):
+    @parameterized.parameters(
+        gzip.compress, bz2.compress, lzma.compress, lambda text: text.decode().encode("utf-16")
+    )
+    def test_a_packed_text_is_the_text(self, pack):
+        text = "Très long. ".encode() * 30
+        digest = recipes.language_model(self.file(pack(text))).data_digest
+        self.assertEqual(digest, hashlib.sha256(text).hexdigest())
+
+    @parameterized.parameters(
+        (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "a tar archive"),
+        (b"\x28\xb5\x2f\xfd" * 99, "compressed with Zstandard"),
+        (b"PK\x03\x04" * 99, "a zip archive"),
+        (b"%PDF-1.7" * 99, "a PDF"),
+    )
+    def test_another_format_is_named(self, content, name):
+        with self.assertRaisesRegex(ValueError, f"Cannot train on .*: it is {name}"):
+            recipes.language_model(self.file(content))
+
     def test_windows_predict_the_next_byte_and_avoid_the_test_bytes(self):
         recipe = recipes.language_model(self.file(bytes(range(256))), batch_size=64)
         batches = [recipe.train_batch(step) for step in range(50)]
