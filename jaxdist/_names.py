@@ -4,16 +4,19 @@ A name is the dotted path to the array: `blocks.0.kernel` in an NNX module or a 
 `params.Dense_0.kernel` in linen variables.
 """
 
+import collections
 import dataclasses
+import enum
+import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, float, complex)
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 def _nnx() -> Any:
@@ -68,6 +71,16 @@ def refill(tree: Any, leaves: Mapping[str, Any], prefix: str = "") -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), ordered)
 
 
+class Role(enum.Enum):
+    """What an array is to its model."""
+
+    PARAMETER = enum.auto()
+    STATE = enum.auto()  # Such as batch statistics.
+    STREAM = enum.auto()  # A key or counter of NNX's random streams.
+    OVERWRITTEN = enum.auto()  # One of flax's FP8 scales, whose gradient is its next value.
+    BARE = enum.auto()  # It stands beside a module or beside "params", so it may be either.
+
+
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
     """All of a model but its arrays."""
@@ -78,7 +91,9 @@ class Skeleton:
     names: tuple[str, ...]  # One for each leaf of `treedef`.
     constants: tuple[tuple[str, Any], ...]  # Leaves that are no arrays: ints, strings, functions.
     params: frozenset[str]  # What is trained by default.
-    streams: frozenset[str]  # The keys and counters of NNX's random streams.
+    streams: frozenset[str]
+    overwritten: frozenset[str]
+    bare: frozenset[str]
 
     def merge(self, arrays: Mapping[str, Any]) -> Any:
         """Returns a new model that holds `arrays`."""
@@ -90,8 +105,70 @@ class Skeleton:
         """Returns the tree that an optimizer expects, with None for names not in `arrays`."""
         tree = self.treedef.unflatten(arrays.get(name) for name in self.names)
         if self.kind == "nnx":
-            return _nnx().filter_state(tree, _nnx().Param)
-        return tree["params"] if self.kind == "linen" else tree
+            return _nnx().filter_state(
+                tree, lambda _, node: isinstance(node, _nnx().Param) or jax.tree.leaves(node)
+            )
+        return tree["params"] if self.kind == "linen" and self.bare.isdisjoint(arrays) else tree
+
+    def boxes(self, arrays: Mapping[str, Any]) -> dict[str, tuple[tuple[Any, ...], Any]]:
+        """Returns each array's path, and the flax variable around it or else the array."""
+        tree = self.treedef.unflatten(self.names)
+        found = {}
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
+            if all(name in arrays for name in jax.tree.leaves(node)):
+                item = (_keys(path), jax.tree.map(arrays.__getitem__, node))
+                found.update(dict.fromkeys(jax.tree.leaves(node), item))
+        return found
+
+
+def _keys(path: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        next((getattr(step, field) for field in ("key", "name", "idx") if hasattr(step, field)), step)
+        for step in path
+    )
+
+
+def _children(node: Any) -> list[tuple[Any, Any]]:
+    """Returns the keys and children of a pytree's root."""
+    visits = itertools.count()
+    pairs = jax.tree.leaves_with_path(node, is_leaf=lambda _: next(visits) > 0)
+    return [(_keys(path)[0], child) for path, child in pairs if path]
+
+
+def _roles(
+    node: Any, path: tuple[Any, ...], role: Role | None, default: Role, in_field: bool
+) -> Iterator[tuple[tuple[Any, ...], Role, bool]]:
+    """Yields each leaf's path and role, and whether it is in a field of a custom pytree node.
+
+    `role` is what a node further out has decided. NNX modules count as leaves.
+    """
+    if _is_module(node) or jax.tree_util.all_leaves([node]):
+        yield path, Role.STATE if _is_module(node) else role or default, in_field
+        return
+    in_field = not _is_box(node) and (in_field or not isinstance(node, Mapping | list | tuple))
+    named = getattr(node, "parameter_names", None) if isinstance(node, Mapping) else None
+    for key, child in _children(node):
+        own = role
+        if named is not None and role in (None, Role.PARAMETER):  # A loaded model's variables.
+            own = Role.PARAMETER if key in named else Role.STATE
+        elif key == "_overwrite_with_gradient":
+            own = Role.OVERWRITTEN
+        elif role is None and isinstance(node, Mapping) and "params" in node:
+            collection = Role.STATE if isinstance(child, Mapping) else Role.BARE
+            own = Role.PARAMETER if key == "params" else collection
+        yield from _roles(child, (*path, key), own, default, in_field)
+
+
+def _nnx_roles(model: Any, state: Any) -> Iterator[Role]:
+    """Yields the role of each leaf of the state that `nnx.split` makes of a model."""
+    outside = {path: role for path, role, _ in _roles(model, (), None, Role.BARE, False)}
+    for path, node in jax.tree.leaves_with_path(state, is_leaf=_is_box):
+        keys = _keys(path)
+        role = next((outside[keys[:n]] for n in range(len(keys) + 1) if keys[:n] in outside), None)
+        if isinstance(node, _nnx().Variable):
+            role = Role.PARAMETER if isinstance(node, _nnx().Param) else Role.STATE
+            role = Role.STREAM if isinstance(node, _nnx().RngState) else role
+        yield from [role or Role.BARE] * len(jax.tree.leaves(node))
 
 
 def split(model: Any) -> tuple[Skeleton, dict[str, Any]]:
@@ -104,37 +181,43 @@ def split(model: Any) -> tuple[Skeleton, dict[str, Any]]:
         >>> skeleton.merge({"w": np.zeros(2)})
         {'act': 'relu', 'w': array([0., 0.])}
     """
-    kind: Literal["nnx", "linen", "pytree"] = "pytree"
-    graphdef, tree = None, model
+    kind: Literal["nnx", "linen", "pytree"]
     if modules(model):
-        kind = "nnx"
-        graphdef, tree = _nnx().split(model)
-    elif isinstance(model, Mapping) and "params" in model:
-        kind = "linen"
-    named, treedef = named_leaves(tree), jax.tree.structure(tree)
-    names = tuple(named)
-
-    eligible, streams = set(names), set()
-    if kind == "nnx":
-        boxes = [n for n in jax.tree.leaves(tree, is_leaf=_is_box) for _ in jax.tree.leaves(n)]
-        box_of = dict(zip(names, boxes, strict=True))
-        eligible = {name for name in names if isinstance(box_of[name], _nnx().Param)}
-        streams = {name for name in names if isinstance(box_of[name], _nnx().RngState)}
-    elif kind == "linen":
-        eligible = set(jax.tree.leaves(jax.tree.unflatten(treedef, names)["params"]))
+        kind, (graphdef, tree) = "nnx", _nnx().split(model)
+        found = [(role, False) for role in _nnx_roles(model, tree)]
+    else:
+        is_linen = isinstance(model, Mapping) and "params" in model
+        kind = "linen" if is_linen and not hasattr(model, "parameter_names") else "pytree"
+        graphdef, tree = None, model
+        found = [item[1:] for item in _roles(model, (), None, Role.PARAMETER, False)]
+    named = named_leaves(tree)
 
     # In a flax variable a Python int is a counter; in a plain pytree it is a setting.
-    array_types = _ARRAY_TYPES if kind == "pytree" else (*_ARRAY_TYPES, int)
-    arrays = {
-        name: leaf if hasattr(leaf, "dtype") else np.asarray(leaf, jnp.result_type(leaf))
-        for name, leaf in named.items()
-        if isinstance(leaf, array_types)
-    }
+    numbers = (float, complex) if kind == "pytree" else (float, complex, int)
+    arrays, roles = {}, collections.defaultdict(set)
+    for (name, leaf), (role, in_field) in zip(named.items(), found, strict=True):
+        if isinstance(leaf, _ARRAY_TYPES):
+            arrays[name] = leaf
+        elif isinstance(leaf, numbers) and not in_field:
+            arrays[name] = np.asarray(leaf, jnp.result_type(leaf))
+        if name in arrays and (role is Role.STREAM or jnp.issubdtype(arrays[name].dtype, jnp.inexact)):
+            roles[role].add(name)
     constants = tuple(item for item in named.items() if item[0] not in arrays)
-    params = frozenset(
-        name for name in eligible & set(arrays) if jnp.issubdtype(arrays[name].dtype, jnp.inexact)
+    kinds = (Role.PARAMETER, Role.STREAM, Role.OVERWRITTEN, Role.BARE)
+    chosen = (frozenset(roles[role]) for role in kinds)
+    return Skeleton(kind, graphdef, jax.tree.structure(tree), tuple(named), constants, *chosen), arrays
+
+
+def with_floats_as_arrays(model: Any) -> Any:
+    """Makes arrays of the Python floats beside NNX modules, which NNX would keep as settings."""
+    if _is_module(model) or not modules(model):
+        return model
+    leaves, treedef = jax.tree.flatten(model, is_leaf=_is_module)
+    pairs = zip(leaves, _roles(model, (), None, Role.BARE, False), strict=True)
+    return treedef.unflatten(
+        np.asarray(leaf, jnp.result_type(leaf)) if isinstance(leaf, float) and not in_field else leaf
+        for leaf, (_, _, in_field) in pairs
     )
-    return Skeleton(kind, graphdef, treedef, names, constants, params, frozenset(streams)), arrays
 
 
 def in_eval_mode(model: Any) -> Any:

@@ -1,8 +1,9 @@
 """What a loss function returns, and its reduction to sums that add up over rows."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +22,7 @@ class Loss:
     If the weights sum to zero, the loss and the gradient are zero.
 
     Attributes:
-        values: Per-row losses, shaped `[rows, ...]`. A scalar counts as a mean over its rows, and
-            needs batches that split evenly.
+        values: Per-row losses, shaped `[rows, ...]`, or the loss of the whole batch as a scalar.
         weights: A scalar, or an array of the rank of `values` that broadcasts to it, such as a
             token mask. No gradient flows through it.
         metrics: Maps a name to per-row values, to `(values, weights)`, or to a `Statistic`. A
@@ -51,15 +51,11 @@ class _Mean(Statistic):
                 )
         self.label, self.values, self.weights = label, jnp.asarray(values), weights
 
-    def sums(self, real: jax.Array) -> dict[str, jax.Array]:
+    def counted(self, real: jax.Array) -> jax.Array:
+        """Returns the weights, with 0 for padding. A scalar weighs as much as its rows."""
         shape = self.values.shape
-        if shape and shape[0] != len(real):
-            raise ValueError(
-                f"{self.label} has shape {shape}, but loss_fn was given {len(real)} rows. Keep "
-                "the rows on the first axis: reshape it to (rows, -1)."
-            )
         dtype = jnp.float64 if self.values.dtype == jnp.float64 else jnp.float32
-        default = 1 if shape else len(real)
+        default = 1 if shape else real.sum()
         weights = jnp.asarray(default if self.weights is None else self.weights).astype(dtype)
         if weights.ndim and not (
             weights.ndim == len(shape)
@@ -69,15 +65,39 @@ class _Mean(Statistic):
                 f"{self.label} has shape {shape}, but its weights have shape {weights.shape}. Give "
                 "a scalar, or weights of the same rank, with 1 on the axes to broadcast."
             )
-        counted = real.reshape(-1, *[1] * (len(shape) - 1)) if shape else real.all()
-        weights = jax.lax.stop_gradient(jnp.where(counted, weights, 0))
+        if shape[:1] == real.shape:
+            weights = jnp.where(real.reshape(-1, *[1] * (len(shape) - 1)), weights, 0)
+        return jax.lax.stop_gradient(weights)
+
+    def total_of(self, weights: jax.Array) -> jax.Array:
+        return weights.sum() * (self.values.size // max(weights.size, 1))
+
+    def sums(self, real: jax.Array) -> dict[str, jax.Array]:
+        weights = self.counted(real)
         # Masked values may be infinite, and 0 * inf is NaN.
-        total = (weights * jnp.where(weights == 0, 0, self.values.astype(dtype))).sum()
-        return {"total": total, "weight": weights.sum() * (self.values.size // weights.size)}
+        total = (weights * jnp.where(weights == 0, 0, self.values.astype(weights.dtype))).sum()
+        return {"total": total, "weight": self.total_of(weights)}
+
+    def parts(self, rows: int) -> list[tuple["Part", Any]]:
+        if self.values.shape[:1] == (rows,):
+            weights = [] if self.weights is None else [(Part.WEIGHTS, jnp.asarray(self.weights))]
+            return [(Part.PER_ROW, self.values), *weights]
+        is_scalar = not self.values.ndim and self.weights is None
+        return [(Part.SCALAR if is_scalar else Part.OTHER, self.values)]
 
     @staticmethod
     def finish(sums: Mapping[str, jax.Array]) -> jax.Array:
         return safe_divide(sums["total"], sums["weight"])
+
+
+class Part(enum.Enum):
+    """What an array that a loss function returns must be, if replicas are to add up their own."""
+
+    PER_ROW = enum.auto()
+    WEIGHTS = enum.auto()  # Per row, or the same for all.
+    SCALAR = enum.auto()  # A mean over the rows, or the same for all.
+    SUM = enum.auto()  # One of the sums of a `Statistic`.
+    OTHER = enum.auto()  # Values that have no row axis, and weights of their own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +105,9 @@ class Summary:
     """What tracing a loss function shows about its loss and metrics."""
 
     finishers: dict[str, Callable[..., Any]]
-    scalars: tuple[str, ...]  # Labels of the values that have no row axis, so cannot be padded.
-    count: int  # How many values the loss has.
+    parts: tuple[tuple[str, Part], ...]  # The label and kind of each of `Summed.parts`.
+    count: int  # How many values the loss has. A scalar counts for its rows.
+    is_weighted: bool
 
     def finish(self, sums: Sums) -> dict[str, jax.Array]:
         metrics = {}
@@ -99,7 +120,13 @@ class Summary:
         return metrics
 
 
-def summarize(loss: Loss, real: jax.Array) -> tuple[Sums, Summary]:
+class Summed(NamedTuple):
+    sums: Sums
+    magnitude: jax.Array  # The sum of the absolute weights of the loss.
+    parts: list[jax.Array]  # What the sums were made of.
+
+
+def summarize(loss: Loss, real: jax.Array) -> tuple[Summed, Summary]:
     """Sums the loss and each metric over the rows that `real` marks."""
     objective = _Mean("The loss", loss.values, loss.weights)
     statistics: dict[str, Statistic] = {"loss": objective}
@@ -112,12 +139,23 @@ def summarize(loss: Loss, real: jax.Array) -> tuple[Sums, Summary]:
         statistics[name] = metric
 
     sums = {name: dict(statistic.sums(real)) for name, statistic in statistics.items()}
-    dtype = sums["loss"]["total"].dtype
+    parts = []
+    for name, statistic in statistics.items():
+        if isinstance(statistic, _Mean):
+            parts += [(statistic.label, *part) for part in statistic.parts(len(real))]
+        else:
+            label = f"The metric {name!r}"
+            parts += [(label, Part.SUM, jnp.asarray(x)) for x in jax.tree.leaves(sums[name])]
     summary = Summary(
         finishers={name: type(statistic).finish for name, statistic in statistics.items()},
-        scalars=tuple(
-            s.label for s in statistics.values() if isinstance(s, _Mean) and not s.values.ndim
-        ),
+        parts=tuple((label, kind) for label, kind, _ in parts),
         count=objective.values.size if objective.values.ndim else len(real),
+        is_weighted=loss.weights is not None,
     )
-    return jax.tree.map(lambda x: jnp.asarray(x, dtype), sums), summary
+    dtype = sums["loss"]["total"].dtype
+    summed = Summed(
+        jax.tree.map(lambda x: jnp.asarray(x, dtype), sums),
+        objective.total_of(jnp.abs(objective.counted(real))),
+        [array for *_, array in parts],
+    )
+    return summed, summary
