@@ -123,7 +123,9 @@ class Skeleton:
 
 def _keys(path: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
-        next((getattr(step, field) for field in ("key", "name", "idx") if hasattr(step, field)), step)
+        next(
+            (getattr(step, field) for field in ("key", "name", "idx") if hasattr(step, field)), step
+        )
         for step in path
     )
 
@@ -200,12 +202,16 @@ def split(model: Any) -> tuple[Skeleton, dict[str, Any]]:
             arrays[name] = leaf
         elif isinstance(leaf, numbers) and not in_field:
             arrays[name] = np.asarray(leaf, jnp.result_type(leaf))
-        if name in arrays and (role is Role.STREAM or jnp.issubdtype(arrays[name].dtype, jnp.inexact)):
+        if name in arrays and (
+            role is Role.STREAM or jnp.issubdtype(arrays[name].dtype, jnp.inexact)
+        ):
             roles[role].add(name)
     constants = tuple(item for item in named.items() if item[0] not in arrays)
     kinds = (Role.PARAMETER, Role.STREAM, Role.OVERWRITTEN, Role.BARE)
     chosen = (frozenset(roles[role]) for role in kinds)
-    return Skeleton(kind, graphdef, jax.tree.structure(tree), tuple(named), constants, *chosen), arrays
+    return Skeleton(
+        kind, graphdef, jax.tree.structure(tree), tuple(named), constants, *chosen
+    ), arrays
 
 
 def with_floats_as_arrays(model: Any) -> Any:
@@ -215,7 +221,9 @@ def with_floats_as_arrays(model: Any) -> Any:
     leaves, treedef = jax.tree.flatten(model, is_leaf=_is_module)
     pairs = zip(leaves, _roles(model, (), None, Role.BARE, False), strict=True)
     return treedef.unflatten(
-        np.asarray(leaf, jnp.result_type(leaf)) if isinstance(leaf, float) and not in_field else leaf
+        np.asarray(leaf, jnp.result_type(leaf))
+        if isinstance(leaf, float) and not in_field
+        else leaf
         for leaf, (_, _, in_field) in pairs
     )
 

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "losses": set(),
     "tables": set(),
     "placement": {"replicas", "cluster"},
-    "steps": STEPS | {"program"},
+    "steps": STEPS,
     "checkpoints": {"placement", "cluster", "steps"},
     "training": STEPS | {"steps", "program"},
     "loop": {"training", "checkpoints", "cluster", "placement", "steps"},

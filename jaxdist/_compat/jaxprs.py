@@ -15,6 +15,10 @@ _BODIES = ("cond_jaxpr", "body_jaxpr", "jaxpr", "call_jaxpr", "branches")
 _WITH_BODIES = """
     jit closed_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call cond scan while
 """.split()  # noqa: SIM905
+_COPIES = """
+    broadcast_in_dim convert_element_type copy name reshape sharding_constraint squeeze
+    stop_gradient transpose
+""".split()  # noqa: SIM905
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _JAXDIST = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -60,6 +64,74 @@ def with_equations(jaxpr: Any, new: Sequence[core.JaxprEqn]) -> Any:
         return jaxpr
     edited = inner.replace(eqns=new, effects=set(inner.effects).union(*map(_axis_effects, new)))
     return edited if inner is jaxpr else jaxpr.replace(jaxpr=edited)
+
+
+def with_outputs(jaxpr: Any, outputs: Sequence[Any]) -> Any:
+    inner = jaxpr.jaxpr
+    if len(outputs) == len(inner.outvars):
+        return jaxpr
+    edited = inner.replace(outvars=outputs)
+    return edited if inner is jaxpr else jaxpr.replace(jaxpr=edited)
+
+
+def copied_inputs(jaxpr: Any) -> Callable[[Any], int | None]:
+    """Returns a function that gives, for a variable, the place of the input that it repeats.
+
+    A repeat may be rearranged or cast, and may have passed through calls, branches and loops.
+    """
+    inner, _ = opened(jaxpr)
+    sources = {var: i for i, var in enumerate(inner.invars)}
+
+    def source(var: Any) -> int | None:
+        return None if isinstance(var, core.Literal) else sources.get(var)
+
+    for eqn in inner.eqns:
+        if eqn.primitive.name in _COPIES:
+            if (found := source(eqn.invars[0])) is not None:
+                sources[eqn.outvars[0]] = found
+        elif eqn.primitive.name == "optimization_barrier":
+            pairs = zip(eqn.outvars, map(source, eqn.invars), strict=True)
+            sources.update({var: found for var, found in pairs if found is not None})
+        elif called := bodies(eqn)[eqn.primitive.name == "while" :]:
+            through = zip(*map(_passed_through, called), strict=True)
+            for var, places in zip(eqn.outvars, through, strict=True):
+                origins = {place and source(eqn.invars[place]) for place in places}
+                if len(origins) == 1 and (found := origins.pop()) is not None:
+                    sources[var] = found
+    return source
+
+
+def _passed_through(body: Any) -> list[int | None]:
+    """Returns the input that each output repeats, counted from the end."""
+    inner, source = opened(body)[0], copied_inputs(body)
+    places = map(source, inner.outvars)
+    return [None if place is None else place - len(inner.invars) for place in places]
+
+
+def first_uses(jaxpr: Any) -> list[tuple[int, ...]]:
+    """Returns where each input is first read, looking into calls. An unread one comes last."""
+    inner, _ = opened(jaxpr)
+    places: dict[Any, tuple[int, ...]] = {}
+    unread = set(inner.invars)
+    for i, eqn in enumerate(inner.eqns):
+        read = [(j, v) for j, v in enumerate(eqn.invars) if isinstance(v, core.Var) and v in unread]
+        within = first_uses(eqn.params["jaxpr"]) if read and eqn.primitive.name == "jit" else None
+        for j, var in read:
+            places[var] = (i, *(within[j] if within else ()))
+            unread.discard(var)
+    return [places.get(var, (len(inner.eqns),)) for var in inner.invars]
+
+
+def scanned_inputs(jaxpr: Any) -> set[int]:
+    """Returns the places of the inputs that a scan takes apart, such as stacked layers."""
+    source, found = copied_inputs(jaxpr), set()
+    for eqn in equations(jaxpr):
+        operands = eqn.invars[sum(scan_operands(eqn)) :] if eqn.primitive.name == "scan" else []
+        for body in bodies(eqn):
+            count = len(opened(body)[0].invars)
+            operands = [*operands, *(eqn.invars[i - count] for i in scanned_inputs(body))]
+        found.update(place for place in map(source, operands) if place is not None)
+    return found
 
 
 def as_call(eqn: core.JaxprEqn, fn: Callable[..., Any], axes: Any) -> core.JaxprEqn:

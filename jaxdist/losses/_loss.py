@@ -100,7 +100,8 @@ class Part(enum.Enum):
     OTHER = enum.auto()  # Values that have no row axis, and weights of their own.
 
 
-@dataclasses.dataclass(frozen=True)
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
 class Summary:
     """What tracing a loss function shows about its loss and metrics."""
 

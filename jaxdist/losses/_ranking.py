@@ -5,6 +5,7 @@ batches, so the figures cover all rows at once; a mean of per-batch AUCs would n
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 import jax
@@ -17,6 +18,7 @@ from jaxdist.losses._statistic import Statistic
 # within this relative standard error.
 _POOL_SPAN = 0.01
 _POOL_ERROR = 0.05
+_LOGIT_RANGE = 88.0  # That of the least normal float32.
 
 
 def auc(
@@ -31,7 +33,8 @@ def auc(
         scores: Probabilities of the positive class, `[rows, ...]`.
         labels: 1 for positive and 0 for negative, in the shape of `scores`.
         weights: A weight or mask: a scalar, or an array with the rank of `scores`.
-        bins: The number of equal parts of [0, 1]. Replicas exchange `2 * bins` numbers.
+        bins: [0, 1] is cut into so many equal parts, and as often again at places that lie
+            closer together near 0 and 1. Replicas exchange `4 * bins` numbers.
 
     Examples:
         >>> import jaxdist, optax
@@ -143,8 +146,8 @@ class _Scored(Statistic):
         """Returns scores, labels and weights; a counted value out of range has weight NaN."""
         if len(real) != len(self.scores):
             raise ValueError(
-                f"scores has shape {self.scores.shape}, but the batch has {len(real)} rows on "
-                "this replica. Keep the rows as the first axis."
+                f"scores has shape {self.scores.shape}, but loss_fn was given {len(real)} rows. "
+                "Keep the rows as the first axis."
             )
         weights = jnp.where(real.reshape(-1, *[1] * (self.scores.ndim - 1)), self.weights, 0)
         valid = (self.scores >= 0) & (self.scores <= 1) & (self.labels >= 0) & (self.labels <= 1)
@@ -154,29 +157,38 @@ class _Scored(Statistic):
             jnp.where(valid | (weights == 0), weights, jnp.nan).ravel(),
         )
 
-    def _histograms(
-        self, scores: jax.Array, labels: jax.Array, weights: jax.Array
-    ) -> dict[str, jax.Array]:
-        index = jnp.minimum((scores * self.bins).astype(jnp.int32), self.bins - 1)
-        return {
-            "positives": jax.ops.segment_sum(weights * labels, index, self.bins),
-            "negatives": jax.ops.segment_sum(weights * (1 - labels), index, self.bins),
-        }
+    def _equal_bin(self, scores: jax.Array) -> jax.Array:
+        return jnp.minimum((scores * self.bins).astype(jnp.int32), self.bins - 1)
+
+    def _fine_bin(self, scores: jax.Array) -> jax.Array:
+        """Tells apart the scores of rare events too, which all fall into the first equal bin."""
+        logits = jnp.clip(jax.scipy.special.logit(scores), -_LOGIT_RANGE, _LOGIT_RANGE)
+        stretched = (jnp.arcsinh(logits) / math.asinh(_LOGIT_RANGE) + 1) / 2
+        return self._equal_bin(scores) + self._equal_bin(stretched)
+
+
+def _histograms(index: jax.Array, labels: jax.Array, weights: jax.Array, bins: int) -> jax.Array:
+    """Returns the weight of the positives in each bin, and that of the negatives."""
+    shares = (labels, 1 - labels)
+    return jnp.stack([jax.ops.segment_sum(weights * share, index, bins) for share in shares])
 
 
 class _Auc(_Scored):
     def sums(self, real: jax.Array) -> dict[str, jax.Array]:
-        return self._histograms(*self._flat(real))
+        scores, labels, weights = self._flat(real)
+        return {"fine": _histograms(self._fine_bin(scores), labels, weights, 2 * self.bins)}
 
     @staticmethod
     def finish(sums: Mapping[str, jax.Array]) -> jax.Array:
-        return auc_from_histograms(sums["positives"], sums["negatives"])
+        return auc_from_histograms(*sums["fine"])
 
 
 class _ClickThrough(_Scored):
     def sums(self, real: jax.Array) -> dict[str, jax.Array]:
         scores, labels, weights = self._flat(real)
-        return self._histograms(scores, labels, weights) | {
+        return {
+            "fine": _histograms(self._fine_bin(scores), labels, weights, 2 * self.bins),
+            "equal": _histograms(self._equal_bin(scores), labels, weights, self.bins),
             "absolute_error": jnp.sum(weights * jnp.abs(scores - labels)),
             "squared_error": jnp.sum(weights * jnp.square(scores - labels)),
             "predicted": jnp.sum(weights * scores),
@@ -186,7 +198,9 @@ class _ClickThrough(_Scored):
 
     @staticmethod
     def finish(sums: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        figures = click_through_figures(**sums)
+        totals = {name: total for name, total in sums.items() if not total.ndim}
+        figures = click_through_figures(*sums["equal"], **totals)
+        figures["auc"] = auc_from_histograms(*sums["fine"])
         return {
             name: jnp.where(jnp.isnan(sums["total"]), jnp.nan, x) for name, x in figures.items()
         }

@@ -2,28 +2,34 @@
 
 from jaxdist.placement._arrays import SPLIT, WHOLE, is_key, raw
 from jaxdist.placement._batches import (
-    GlobalRows,
-    LocalBatch,
+    Deal,
     Rows,
+    batch_specs,
+    count_rows,
     count_table,
+    map_rows,
     narrowed,
     placed_counts,
 )
 from jaxdist.placement._calls import Call, fetch, on_replicas, place, tracing_on
+from jaxdist.placement._local_batch import LocalBatch
 from jaxdist.placement._rank_zero import broadcast, collect, on_rank_zero
 
 __all__ = [
     "SPLIT",
     "WHOLE",
     "Call",
-    "GlobalRows",
+    "Deal",
     "LocalBatch",
     "Rows",
+    "batch_specs",
     "broadcast",
     "collect",
+    "count_rows",
     "count_table",
     "fetch",
     "is_key",
+    "map_rows",
     "narrowed",
     "on_rank_zero",
     "on_replicas",

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -14,13 +14,19 @@ from jaxdist import cluster
 
 # XLA would merge the buckets into one all-reduce. On a GPU that could not overlap the backward
 # pass, and on a CPU it holds two copies of all gradients at once.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"},
-    "gpu": {
-        "xla_gpu_all_reduce_combine_threshold_bytes": 0,
-        "xla_gpu_enable_latency_hiding_scheduler": True,
+_NO_MERGING = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
+_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
+    ("buckets", "cpu"): _NO_MERGING,
+    ("buckets", "gpu"): {"xla_gpu_all_reduce_combine_threshold_bytes": 0, **_OVERLAP},
+    # By default a CPU gathers every sharded weight before it uses the first.
+    ("sharded", "cpu"): {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        **_NO_MERGING,
     },
+    ("sharded", "gpu"): _OVERLAP,
 }
+Tuning = Literal["buckets", "sharded", "plain"]
 
 # JAX 0.10.2 deadlocks on CPU if collectives queue up without bound.
 _MAX_IN_FLIGHT = 4
@@ -28,9 +34,9 @@ _MAX_IN_FLIGHT = 4
 _QUEUED_BYTES = 2**22
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
+def compiler_options(platform: str, tuning: Tuning = "buckets") -> dict[str, Any]:
     """Returns our XLA options for a platform, less those that the user has set."""
-    options = _OPTIONS.get(platform, {})
+    options = _OPTIONS.get((tuning, platform), {})
     return {name: v for name, v in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
@@ -42,7 +48,7 @@ def on_replicas(
 
 
 @contextlib.contextmanager
-def tracing_on(mesh: Mesh, what: str) -> Iterator[None]:
+def tracing_on(mesh: Mesh | None, what: str) -> Iterator[None]:
     """Overrides a mesh or a `disable_jit` of the caller's, and tells peers that this takes long."""
     with cluster.busy(what), jax.set_mesh(mesh), jax.disable_jit(False):
         yield
@@ -55,29 +61,42 @@ class Call:
         max_in_flight: How many calls a loop may leave unfinished.
     """
 
-    def __init__(self, what: str, mesh: Mesh, fn: Callable[..., Any], **jit_args: Any) -> None:
-        self._what, self._mesh = what, mesh
+    def __init__(
+        self,
+        what: str,
+        mesh: Mesh,
+        fn: Callable[..., Any],
+        tuning: Tuning = "buckets",
+        **jit_args: Any,
+    ) -> None:
+        self._what, self._mesh, self._tuning = what, mesh, tuning
         self._jitted = jax.jit(fn, **jit_args)
         self._traced: Any = None
         self._compiled: Any = None
         self.max_in_flight = _MAX_IN_FLIGHT
 
     def trace(self, *args: Any) -> Any:
-        """Returns the jaxpr. The first arguments given, arrays or their types, decide it."""
+        """Returns JAX's `Traced`. The first arguments given, arrays or their types, decide it."""
         if self._traced is None:
             with tracing_on(self._mesh, f"tracing for {self._what}"):
                 self._traced = self._jitted.trace(*args)
-        return self._traced.jaxpr
+        return self._traced
 
-    def __call__(self, *args: Any) -> Any:
+    def compile(self, *args: Any) -> Any:
+        """Returns JAX's `Compiled`. It does not communicate."""
         if self._compiled is None:
-            self.trace(*args)
-            platform = self._mesh.devices.flat[0].platform
+            traced, platform = self.trace(*args), self._mesh.devices.flat[0].platform
+            options = compiler_options(platform, self._tuning)
             with tracing_on(self._mesh, f"compiling for {self._what}"):
-                self._compiled = self._traced.lower().compile(compiler_options(platform) or None)
+                self._compiled = traced.lower().compile(options or None)
             if platform == "cpu":
                 scratch = self._compiled.memory_analysis().temp_size_in_bytes
                 self.max_in_flight = min(1 + _QUEUED_BYTES // (scratch + 1), _MAX_IN_FLIGHT)
+        return self._compiled
+
+    def __call__(self, *args: Any) -> Any:
+        if self._compiled is None:
+            self.compile(*args)
         with jax.disable_jit(False):
             if self._mesh.is_multi_process:
                 return cluster.launch_collective(self._what, self._compiled, *args)
@@ -108,5 +127,6 @@ def fetch(array: jax.Array | np.ndarray, mesh: Mesh) -> np.ndarray:
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated
     ):
+        mesh = getattr(array.sharding, "mesh", mesh)
         _, array = _gatherer(mesh, array.shape, array.dtype, array.sharding)(array)
     return np.array(array, order="C")

@@ -80,12 +80,13 @@ def _mean(x: jax.Array) -> jax.Array:
     return jax.lax.pmean(x.astype(wide), REPLICA_AXIS).astype(dtype)
 
 
-def _first(x: jax.Array) -> jax.Array:
-    """Returns replica 0's value on every replica."""
+def first(x: jax.Array) -> jax.Array:
+    """Returns replica 0's value on every replica, bit for bit. Call it inside `shard_map`."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(_first(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-    is_first = jax.lax.axis_index(REPLICA_AXIS) == 0
-    return _sum(jnp.where(is_first, x, jnp.zeros_like(x))).astype(x.dtype)
+        return jax.random.wrap_key_data(first(jax.random.key_data(x)), dtype=x.dtype)
+    bits = x.reshape(-1).view(jnp.uint32 if x.dtype.itemsize >= 4 else jnp.uint8)
+    own = jnp.where(jax.lax.axis_index(REPLICA_AXIS) == 0, bits, jnp.zeros_like(bits))
+    return _sum(own).view(x.dtype).reshape(x.shape)
 
 
 def _reduction(name: str) -> Callable[[jax.Array], jax.Array]:
@@ -190,13 +191,13 @@ class Replicas:
             ValueError: If the leading sizes differ, or are no multiple of `size`.
         """
         sizes = {keystr(p): np.shape(leaf)[:1] for p, leaf in jax.tree.leaves_with_path(batch)}
-        first = next(iter(sizes), "")
+        lead = next(iter(sizes), "")
         for name, size in sizes.items():
             if not size:
                 raise ValueError(f"batch{name} is no array of rows. Pass it to `run` as it is.")
-            if size != sizes[first]:
+            if size != sizes[lead]:
                 raise ValueError(
-                    f"batch{name} has {size[0]} rows, but batch{first} has {sizes[first][0]}. "
+                    f"batch{name} has {size[0]} rows, but batch{lead} has {sizes[lead][0]}. "
                     "Give all arrays of a batch one leading size."
                 )
             if size[0] % self.size:
@@ -282,7 +283,7 @@ class Replicas:
         replicated = NamedSharding(self.mesh, PartitionSpec())
         if replicated.is_fully_addressable:
             return jax.device_put(leaf, replicated)
-        return self._call(_first, PartitionSpec(), (self._join(f"tree{keystr(path)}", leaf),))
+        return self._call(first, PartitionSpec(), (self._join(f"tree{keystr(path)}", leaf),))
 
     def _join(self, name: str, leaf: Any) -> _Joined:
         count = len(self.local_devices)

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxdist import placement
 from jaxdist.placement import WHOLE, raw
-from jaxdist.replicas import REPLICA_AXIS
+from jaxdist.replicas import REPLICA_AXIS, first
 from jaxdist.steps._state import TrainState, live_buffers
 from jaxdist.steps.packing import MODEL, Layout, Packer
 from jaxdist.sync import Exchange
@@ -26,7 +26,8 @@ def _fingerprint(array: jax.Array) -> jax.Array:
 
 
 def _model_names(layout: Layout) -> list[str]:
-    return [name for name in layout.entries if name.startswith(MODEL)]
+    """Returns the model's arrays of which every device has a copy."""
+    return [n for n in layout.entries if n.startswith(MODEL) and n not in layout.partitions]
 
 
 @functools.lru_cache(maxsize=8)
@@ -34,7 +35,7 @@ def _fingerprinter(layout: Layout) -> placement.Call:
     def fingerprints(buffers: Sequence[jax.Array]) -> jax.Array:
         values = Packer(layout).unpack_all(buffers)
         own = jnp.array([_fingerprint(values[name]) for name in _model_names(layout)])
-        return lax.all_gather(own, REPLICA_AXIS)
+        return lax.all_gather(own, layout.mesh.axis_names)
 
     spmd = placement.on_replicas(fingerprints, layout.mesh, (layout.specs,), WHOLE)
     return placement.Call("comparing replicas", layout.mesh, spmd)
@@ -60,7 +61,7 @@ def _averager(layout: Layout, names: tuple[str, ...]) -> tuple[placement.Call, l
         values = packer.unpack_all(buffers)
         floating = {n: values[n] for n in names if jnp.issubdtype(values[n].dtype, jnp.inexact)}
         means, _ = Exchange(axis_name=REPLICA_AXIS, step=values["step"]).mean(floating)
-        firsts = {n: lax.all_gather(values[n], REPLICA_AXIS)[0] for n in names if n not in means}
+        firsts = {n: first(values[n]) for n in names if n not in means}
         packed = packer.pack_all({**values, **means, **firsts})
         return jnp.zeros(()), [packed[i] for i in touched]
 

@@ -1,113 +1,151 @@
-"""Builds the first training state, from rank 0's weights."""
+"""Builds the first training state, and gives a state other weights."""
 
-import re
+import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
 
 from jaxdist import _names, cluster, placement
-from jaxdist.placement import SPLIT, WHOLE, narrowed, raw
-from jaxdist.replicas import REPLICA_AXIS
+from jaxdist.placement import WHOLE, raw
 from jaxdist.steps._setup import Setup
-from jaxdist.steps._state import TrainState
+from jaxdist.steps._sources import Source, given_buffers, on_host, source_of, without_addresses
+from jaxdist.steps._state import TrainState, copied, live_buffers, one_copy
 from jaxdist.steps.packing import (
     MODEL,
     OPTIMIZER,
+    Buffer,
     Layout,
     Packer,
+    Placement,
+    carried_partitions,
+    own_leaves,
     plan_layout,
     seed_key,
     strategy_leaves,
     under,
+    weight_partition,
 )
-from jaxdist.sync import assign_group_by_size
 
 
 def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
-    if all(hasattr(model, name) for name in ("params", "tx", "opt_state")):
-        raise TypeError(
-            "The model is a flax TrainState, whose optimizer state would be trained as weights. "
-            "Pass {'params': state.params} here, and state.tx as the trainer's optimizer."
-        )
-    skeleton, arrays = _names.split(model)
-    if skeleton.constants and not arrays:
-        raise TypeError(
-            f"The model, a {type(model).__name__}, holds no arrays. Pass an NNX module, the "
-            "variables that a linen module's `init` returns, or a pytree of arrays."
-        )
-    for name, array in arrays.items():
-        if isinstance(array, jax.ShapeDtypeStruct):
-            raise TypeError(f"The weight {name!r} has a shape but no values. Initialize it first.")
-        if not isinstance(array, jax.Array):
-            arrays[name] = narrowed(f"The weight {name!r}", array)
-    mesh = setup.replicas.mesh
-    with placement.tracing_on(mesh, "planning the state"):
-        specs = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
-        layout = plan_layout(setup, skeleton, specs)
+    source = source_of(setup, model)
+    with placement.tracing_on(None, "planning the state"):
+        layout = plan_layout(setup, source.skeleton, source.specs, _partitions(setup, source))
+    if setup.mesh.is_multi_process:
+        cluster.require_same("the trainer and model", _facts(setup, layout, source))
+    known = {
+        MODEL + n: a for n, a in source.arrays.items() if not isinstance(a, jax.ShapeDtypeStruct)
+    }
+    known |= {"step": np.int32(0), "seed": seed_key(seed), **own_leaves(setup)}
+    given = given_buffers(layout, known)
+    built = [buffer for buffer in layout.buffers if buffer not in given]
+    # Arrays that share a buffer with those that a function computes.
+    loose = {
+        e.name: on_host(layout, e.name, known[e.name])
+        for b in built
+        for e in b.entries
+        if e.name in known
+    }
+    loose = dict(placement.broadcast(loose)) if loose and setup.mesh.is_multi_process else loose
 
-    given = {MODEL + name: raw(array) for name, array in arrays.items()}
-    given["seed"] = raw(seed_key(seed))
-    whole = layout.sharding(WHOLE)
-    if mesh.is_multi_process:
-        cluster.require_same("the trainer and model", _facts(setup, layout))
-        first = _from_rank_zero({name: placement.fetch(a, mesh) for name, a in given.items()}, mesh)
-        given = {name: placement.place(array, whole) for name, array in first.items()}
-    else:
-        given = jax.device_put(given, whole)
+    def build(stored: list[jax.Array], loose: Mapping[str, Any]) -> tuple[jax.Array, list[Any]]:
+        packer = Packer(layout)
+        values = {MODEL + name: array for name, array in source.make().items()}
+        values |= {name: layout.entries[name].typed(array) for name, array in loose.items()}
+        for buffer, array in zip(given, stored, strict=True):
+            values |= packer.unpack(buffer, one_copy(layout, buffer, array))
+        params = {name: jnp.copy(values[MODEL + name]) for name in layout.trained}
+        optimizer_state = setup.optimizer.init(layout.skeleton.param_tree(params))
+        values |= _names.named_leaves(optimizer_state, OPTIMIZER)
+        values |= strategy_leaves(setup.strategy.init(params))
+        new = [_stored(layout, buffer, values) for buffer in built]
+        return jnp.array([_is_finite(array) for array in (*stored, *new)]), new
 
-    def build(given: Mapping[str, jax.Array]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        values = {name: layout.entries[name].typed(jnp.copy(a)) for name, a in given.items()}
-        weights = under(MODEL, values)
-        params = {name: weights[name] for name in layout.trained}
-        values["step"] = jnp.zeros((), jnp.int32)
-        optimizer_state = setup.optimizer.init(skeleton.param_tree(params))
-        values.update(_names.named_leaves(optimizer_state, OPTIMIZER))
-        values.update(strategy_leaves(setup.strategy.init(params)))
-        return jnp.zeros(()), Packer(layout).pack_all(values)
+    shardings = (layout.sharding(WHOLE), [layout.sharding(buffer.spec) for buffer in built])
+    call = placement.Call("init", setup.mesh, build, "sharded", out_shardings=shardings)
+    is_finite, new = call(list(given.values()), loose)
+    arrays = given | dict(zip(built, new, strict=True))
+    suspects = [b for b, ok in zip(arrays, jax.device_get(is_finite), strict=True) if not ok]
+    non_finite = frozenset(
+        name
+        for buffer in suspects
+        for name, array in buffer.split(placement.fetch(arrays[buffer], setup.mesh)).items()
+        if not np.isfinite(array).all()
+    )
+    buffers = [arrays[buffer] for buffer in layout.buffers]
+    return TrainState(dataclasses.replace(layout, non_finite=non_finite), buffers, 0)
 
-    spmd = placement.on_replicas(build, mesh, WHOLE, (WHOLE, layout.specs))
-    # The caller may change a NumPy weight as soon as this returns.
-    _, buffers = jax.block_until_ready(placement.Call("init", mesh, spmd)(given))
-    return TrainState(layout, buffers, 0)
+
+def with_model(setup: Setup, state: TrainState, model: Any) -> TrainState:
+    layout, buffers = state._layout, live_buffers(state)
+    source, expected = source_of(setup, model), under(MODEL, layout.abstract())
+    found = source.specs
+    for name in {**expected, **found}:
+        old, new = (_described(specs.get(name)) for specs in (expected, found))
+        if old != new:
+            raise ValueError(
+                f"{name!r} is {new} in this model, but {old} in the state. Pass a model like the "
+                "one that `init` was given."
+            )
+    arrays = source.arrays | source.make()
+    given = given_buffers(layout, {MODEL + name: array for name, array in arrays.items()})
+    pairs = zip(layout.buffers, buffers, strict=True)
+    return TrainState(
+        layout, [given[b] if b in given else copied(x) for b, x in pairs], state._step
+    )
 
 
-def _facts(setup: Setup, layout: Layout) -> dict[str, str]:
-    trained = {MODEL + name for name in layout.trained}
+def _described(spec: Any) -> str:
+    return "missing" if spec is None else f"{spec.dtype}{list(spec.shape)}"
+
+
+def _partitions(setup: Setup, source: Source) -> dict[str, Any]:
+    carried = {}
+    if setup.given_mesh is not None:
+        carried = carried_partitions(source.skeleton, source.arrays)
+    elif not setup.shard_weights:
+        arrays = {n: a for n, a in source.arrays.items() if isinstance(a, jax.Array)}
+        if split := [name for name, array in arrays.items() if not array.is_fully_replicated]:
+            warnings.warn(
+                f"{split[0]!r} is sharded, but every replica will hold all of it. To keep it "
+                "sharded, give the trainer its mesh=, or shard_weights=True.",
+                stacklevel=4,
+            )
+        return {}
     return {
-        "strategy": re.sub(" at 0x[0-9a-f]+", "", repr(setup.strategy)),  # Addresses differ.
-        "micro_batches": str(setup.micro_batches),
-        "shard_optimizer": str(setup.shard_optimizer),
-        "replicas": str([device.id for device in setup.replicas.devices]),
+        name: weight_partition(setup, name, spec, carried.get(name, WHOLE))
+        for name, spec in source.specs.items()
+    }
+
+
+def _stored(layout: Layout, buffer: Buffer, values: Mapping[str, Any]) -> jax.Array:
+    """Returns a buffer as a global array, in which all replicas are equal."""
+    data = {e.name: raw(jnp.asarray(values[e.name])).astype(e.dtype) for e in buffer.entries}
+    joined = buffer.join(data, layout.mesh.size)
+    if buffer.placement is Placement.PER_REPLICA:
+        return jnp.broadcast_to(joined, (layout.mesh.size, *joined.shape))
+    return joined
+
+
+def _is_finite(array: jax.Array) -> Any:
+    return jnp.isfinite(array).all() if jnp.issubdtype(array.dtype, jnp.inexact) else True
+
+
+def _facts(setup: Setup, layout: Layout, source: Source) -> dict[str, str]:
+    trained = {MODEL + name for name in layout.trained}
+    options = ("micro_batches", "shard_optimizer", "batch_view", "batch_axes", "compute_dtype")
+    return {
+        "strategy": without_addresses(repr(setup.strategy)),
+        **{option: str(getattr(setup, option)) for option in options},
+        "replicas": str(setup.mesh.device_ids.tolist()),
+        "digest of the function that makes the model (its seed must be the same)": source.recipe,
+        **{f"split of {name}": str(partition) for name, partition in layout.partitions.items()},
         **{
             name: f"{entry.dtype}{list(entry.shape)}{', trained' * (name in trained)}"
             for name, entry in layout.entries.items()
         },
     }
-
-
-def _from_rank_zero(arrays: Mapping[str, np.ndarray], mesh: Mesh) -> dict[str, np.ndarray]:
-    """Sends the first replica's arrays to all, bit for bit, a bucket at a time."""
-    names = list(arrays)
-    data = [array.reshape(-1).view(np.uint8) for array in arrays.values()]
-
-    def first(own: jax.Array) -> tuple[jax.Array, jax.Array]:
-        is_first = jax.lax.axis_index(REPLICA_AXIS) == 0
-        return jnp.zeros(()), jax.lax.psum(jnp.where(is_first, own[0], 0), REPLICA_AXIS)
-
-    received = {}
-    for bucket in assign_group_by_size(data, [False] * len(data)):
-        flat = np.concatenate([data[i] for i in bucket])
-        own = placement.place(
-            np.broadcast_to(flat, (mesh.size, flat.size)), NamedSharding(mesh, SPLIT)
-        )
-        _, result = placement.Call("init", mesh, placement.on_replicas(first, mesh, SPLIT, WHOLE))(
-            own
-        )
-        ends = np.cumsum([data[i].size for i in bucket])
-        for i, piece in zip(bucket, np.split(np.array(result), ends), strict=False):
-            received[names[i]] = piece.view(arrays[names[i]].dtype).reshape(arrays[names[i]].shape)
-    return received

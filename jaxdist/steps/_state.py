@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import placement
-from jaxdist.steps.packing import MODEL, Layout, Placement
+from jaxdist.placement import SPLIT, WHOLE
+from jaxdist.steps.packing import MODEL, OPTIMIZER, STRATEGY, Buffer, Layout, Packer, Placement
 
 
 @jax.tree_util.register_pytree_node_class
@@ -63,8 +64,7 @@ def live_buffers(state: TrainState) -> tuple[jax.Array, ...]:
         )
     first = state._buffers[0]
     if not isinstance(first, jax.Array):  # It went through jax.device_get.
-        shardings = tuple(map(state._layout.sharding, state._layout.specs))
-        return jax.device_put(state._buffers, shardings, may_alias=False)
+        return jax.device_put(state._buffers, state._layout.shardings, may_alias=False)
     if first.is_deleted():
         raise RuntimeError(
             "This state was donated to a step, which reuses its memory. Use the state that the "
@@ -81,21 +81,58 @@ def mean_of_replicas(stacked: np.ndarray) -> np.ndarray:
     return np.where((stacked == stacked[0]).all(axis=0), stacked[0], mean.astype(stacked.dtype))
 
 
-def read(state: TrainState, prefix: str) -> dict[str, jax.Array]:
-    """Copies the arrays under `prefix` to the default device.
+def non_finite_at_init(state: TrainState) -> frozenset[str]:
+    """Returns the arrays that held an infinity or NaN from the start, such as a running minimum."""
+    return state._layout.non_finite
 
-    Per-replica arrays are averaged over this process. Only sharded ones need the other processes.
+
+def one_copy(layout: Layout, buffer: Buffer, stored: jax.Array) -> jax.Array:
+    """Drops the replica axis of a buffer in which all replicas are equal. It sends nothing."""
+    if buffer.placement is not Placement.PER_REPLICA:
+        return stored
+    return placement.on_replicas(lambda x: x[0], layout.mesh, SPLIT, WHOLE)(stored)
+
+
+def global_values(layout: Layout, buffers: Sequence[jax.Array]) -> dict[str, jax.Array]:
+    """Returns the model and the trainer's own arrays inside `jit`. The replicas must agree."""
+    packer, values = Packer(layout), {}
+    for buffer, stored in zip(layout.buffers, buffers, strict=True):
+        if not buffer.entries[0].name.startswith((OPTIMIZER, STRATEGY)):
+            values.update(packer.unpack(buffer, one_copy(layout, buffer, stored)))
+    return values
+
+
+def read(state: TrainState, prefix: str, gather: bool = False) -> dict[str, Any]:
+    """Copies the arrays under `prefix`, a buffer at a time.
+
+    Per-replica arrays are averaged over this process. Partitioned ones stay where they are, and
+    the others go to the default device. With `gather`, which needs every process, all come whole
+    to the host.
     """
     layout, arrays = state._layout, {}
     for buffer, stored in zip(layout.buffers, live_buffers(state), strict=True):
-        if not buffer.entries[0].name.startswith(prefix):
+        name = buffer.entries[0].name
+        if not name.startswith(prefix):
             continue
+        if buffer.placement is Placement.PARTITIONED and not (gather or buffer.padding):
+            arrays[name] = copied(stored)
+            continue
+        if buffer.padding and not (gather or stored.is_fully_addressable):
+            raise ValueError(
+                f"{name.removeprefix(prefix)!r} is stored padded, in several processes, so this "
+                "one cannot put it together alone. Pass gather=True on every process."
+            )
         if buffer.placement is Placement.PER_REPLICA:
             shards = sorted(stored.addressable_shards, key=lambda shard: shard.index[0].start)
             host = mean_of_replicas(np.concatenate([shard.data for shard in shards]))
-        elif buffer.placement is Placement.SHARDED:
-            host = placement.fetch(stored, layout.mesh)
         else:
-            host = np.array(stored)
-        arrays.update(buffer.split(host))
-    return {name: layout.entries[name].typed(jnp.array(array)) for name, array in arrays.items()}
+            host = placement.fetch(stored, layout.mesh)
+        pieces = {name: np.asarray(x) for name, x in buffer.split(host).items()}
+        arrays.update(pieces if gather else jax.device_put(pieces))
+    return {name: layout.entries[name].typed(array) for name, array in arrays.items()}
+
+
+def copied(array: jax.Array) -> jax.Array:
+    """Copies a global array without any other process."""
+    shards = [jax.device_put(s.data, s.device, may_alias=False) for s in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)

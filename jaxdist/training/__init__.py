@@ -1,7 +1,17 @@
 """The data-parallel trainer, with its reports and checks."""
 
 from jaxdist.training._checks import Findings, check_drift, check_equivalence
+from jaxdist.training._explanation import Explanation, Memory
 from jaxdist.training._traffic import Bucket, Traffic
 from jaxdist.training._trainer import DataParallel
 
-__all__ = ["Bucket", "DataParallel", "Findings", "Traffic", "check_drift", "check_equivalence"]
+__all__ = [
+    "Bucket",
+    "DataParallel",
+    "Explanation",
+    "Findings",
+    "Memory",
+    "Traffic",
+    "check_drift",
+    "check_equivalence",
+]

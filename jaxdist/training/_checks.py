@@ -10,22 +10,16 @@ import numpy as np
 import optax
 
 from jaxdist import _names, placement, steps
-from jaxdist.placement import GlobalRows
+from jaxdist.placement import Rows, is_key
 from jaxdist.steps import MODEL, TrainState, per_replica_names
 from jaxdist.training._trainer import DataParallel
 
 _RANDOM = (
-    "Random draws, such as dropout, differ by replica. That is as it should be; check again with "
-    "the rate at 0 to see the rest."
+    "The loss draws random numbers, such as for dropout, and several replicas draw other ones than "
+    "one device. That is as it should be; check again with the rate at 0 to see the rest."
 )
-_MIXES_ROWS = (
-    "A layer or loss that mixes rows, such as BatchNorm, sees one replica's rows only. Pass "
-    "axis_name=jaxdist.REPLICA_AXIS to BatchNorm for statistics of the whole batch."
-)
-_SCALAR = (
-    "The loss is a scalar. If it is a masked mean, replicas with few tokens weigh too much: return "
-    "jaxdist.Loss(per_token_losses, weights=mask)."
-)
+_MICRO_BATCHES = "With micro_batches, a loss that mixes rows sees one slice of the batch at a time."
+_ROUNDING = "Rounding, if the model computes in 16 bits: raise `tolerance`."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -60,58 +54,65 @@ class Findings:
 def check_equivalence(
     trainer: DataParallel, model: Any, batch: Any, *, tolerance: float = 1e-3
 ) -> Findings:
-    """Takes one step on the trainer's replicas and one on one device, and compares the models.
+    """Takes one step with the trainer's settings and one on one device, and compares the models.
 
-    It checks the model and loss, not the strategy or optimizer: both steps use `GradAllReduce` and
-    plain SGD, since Adam would hide a wrong scale. Every process calls it.
+    It checks the model and loss, not the optimizer or what the strategy sends: both steps use the
+    exact mean gradient and plain SGD, since Adam would hide a wrong scale. Every process calls it.
 
     Args:
-        trainer: Gives the loss function, the replicas, the micro-batches and what is trained.
-        model: As for `DataParallel.init`. It stays as it is.
+        trainer: Gives the loss function, the devices, and what the loss sees of a batch.
+        model: As for `DataParallel.init`. It stays as it is, and must fit on one device.
         batch: A global batch.
         tolerance: The largest difference that counts as rounding, as a share of the step. A model
             that computes in bfloat16 needs about 0.05.
 
     Examples:
         >>> masked_mean = lambda w, x, key: (w * x).sum() / (x != 0).sum()
-        >>> trainer = DataParallel(masked_mean, optax.adam(0.1), replicas=2)
-        >>> list(check_equivalence(trainer, 1.0, np.array([9.0, 0.0, 1.0, 1.0])).differences)
+        >>> batch = np.array([9.0, 0.0, 1.0, 1.0])
+        >>> check_equivalence(DataParallel(masked_mean, optax.adam(0.1), replicas=2), 1.0, batch)
+        2 replicas and one device agree.
+        >>> apart = DataParallel(masked_mean, optax.adam(0.1), replicas=2, batch_view="per_replica")
+        >>> list(check_equivalence(apart, 1.0, batch).differences)
         ['value']
     """
-    setup, mesh = trainer._setup, trainer.replicas.mesh
+    setup = trainer._setup
 
     def probe(**settings: Any) -> DataParallel:
-        return DataParallel(setup.loss_fn, optax.sgd(1.0), trainable=setup.trainable, **settings)
+        kept = {"trainable": setup.trainable, "compute_dtype": setup.compute_dtype}
+        return DataParallel(setup.loss_fn, optax.sgd(1.0), **kept, **settings)
 
-    many = probe(replicas=setup.replicas, micro_batches=setup.micro_batches, donate=False)
-    one = probe(replicas=setup.replicas.local_devices[:1], donate=False)
+    many = probe(
+        replicas=None if setup.given_mesh else setup.replicas,
+        mesh=setup.given_mesh,
+        batch_axes=setup.given_batch_axes,
+        shard_weights=setup.shard_weights,
+        micro_batches=setup.micro_batches,
+        batch_view=setup.batch_view if setup.is_exact else "per_replica",
+    )
+    one = probe(replicas=setup.replicas.local_devices[:1], batch_view="whole")
     state = many.init(model)
-    model = many.model(state)  # Rank 0's.
-    start, one_state = _floats(model), one.init(model)
-    batch = jax.tree.map(lambda x: placement.fetch(x, mesh), batch)
+    model = many.model(state, gather=True)  # Rank 0's.
+    batch = Rows(batch, setup.row_mesh).batch
+    batch = jax.tree.map(lambda x: x if is_key(x) else placement.fetch(x, setup.mesh), batch)
+    rows = Rows(batch, setup.row_mesh)
+    step = many._steps(state, rows).peek(rows)
 
-    def compare(many_batch: Any, one_batch: Any) -> dict[str, str]:
-        expected = _floats(one.model(one.step(one_state, one_batch)[0]))
-        found = _floats(many.model(many.step(state, many_batch)[0]))
-        return _differences(start, expected, found, tolerance)
+    def stepped(trainer: DataParallel, state: TrainState) -> dict[str, np.ndarray]:
+        overflowed = True
+        while overflowed:  # Until the loss scale has settled.
+            state, _, details = trainer.detailed_step(state, batch)
+            overflowed = details.overflowed
+        return _floats(trainer.model(state, gather=True))
 
+    is_random = "random_bits" in str(many.jaxpr(state, batch))
+    expected, found = stepped(one, one.init(model)), stepped(many, state)
+    differences = _differences(_floats(model), expected, found, tolerance)
+    causes = [_RANDOM] * is_random
+    if "mix rows" in step.reason:
+        causes += [f"{step.reason}."] * (step.view == "per_replica")
+        causes += [_MICRO_BATCHES] * (setup.micro_batches > 1)
     subject = f"{setup.replicas.size} replicas and one device"
-    differences = compare(batch, batch)
-    if not differences:
-        return Findings(subject, {})
-
-    # If every part of the batch holds the same rows, only random draws can make a difference.
-    rows, parts = GlobalRows(batch, mesh), setup.replicas.size * setup.micro_batches
-    size = -(-rows.size // parts)
-    tiled = jax.tree.map(lambda x: np.concatenate([x[:size]] * parts), batch)
-    has_statistics = any(name not in state._layout.trained for name in differences)
-    statistics_are_shared = any(not b.names for b in many.traffic(state, batch).buckets)
-    is_random = bool(compare(tiled, tiled))
-    is_scalar = "The loss" in many._runner.scalars(state, rows)
-    causes = [_RANDOM] * is_random + [_SCALAR] * is_scalar
-    if not causes or (has_statistics and not statistics_are_shared):
-        causes.append(_MIXES_ROWS)
-    return Findings(subject, differences, tuple(causes))
+    return Findings(subject, differences, tuple(causes or [_ROUNDING]) if differences else ())
 
 
 def _floats(model: Any) -> dict[str, np.ndarray]:
@@ -136,7 +137,9 @@ def _differences(
     for name, step in steps.items():
         error, size = distance(found[name], expected[name]), max(step, floor)
         rounding = jnp.finfo(start[name].dtype).eps * np.abs(start[name]).max(initial=0)
-        if error and not error <= tolerance * size + 2 * float(rounding):
+        if not np.isfinite(found[name][np.isfinite(start[name])]).all():
+            differences[name] = "by not being finite"
+        elif error and not error <= tolerance * size + 2 * float(rounding):
             differences[name] = f"by {error:.2g}, in a step of {step:.2g}"
     return differences
 

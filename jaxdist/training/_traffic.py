@@ -1,13 +1,18 @@
 """What a step sends."""
 
+import collections
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from jaxdist._compat import tracing
-from jaxdist.sync import Ledger
+from jaxdist._compat import hlo, tracing
+from jaxdist.placement import Rows
+from jaxdist.steps import Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +20,8 @@ class Bucket:
     """Arrays that travel together.
 
     Attributes:
-        names: The weights in it. Empty for a collective of the model or of a sharded optimizer.
+        names: The weights in it. Empty for a collective of the model, of a sharded optimizer, or
+            that XLA adds to the whole-batch program.
         collectives: The kind of each of its messages.
         nbytes: What one replica sends when it travels, if collectives run as a ring.
         rate: How often it travels, for each step, in the long run.
@@ -48,20 +54,21 @@ class Traffic:
     def __repr__(self) -> str:
         lines = [
             f"{self.strategy} on {self.replicas} replica{'s' * (self.replicas > 1)}: each sends "
-            f"{_size(self.bytes_per_step)} in {self.messages_per_step:.3g} "
+            f"{in_units(self.bytes_per_step)} in {self.messages_per_step:.3g} "
             f"message{'s' * (self.messages_per_step != 1)} a step"
         ]
-        for bucket in self.buckets:
+        for bucket, count in collections.Counter(self.buckets).items():
             names = ", ".join(bucket.names[:3]) or "(model or optimizer)"
+            names += f", {count} such" * (count > 1)
             more = f" and {len(bucket.names) - 3} more" if len(bucket.names) > 3 else ""
             kinds = " + ".join(bucket.collectives)
             lines.append(
-                f"  {_size(bucket.nbytes):>9}  {_when(bucket.rate)}  {kinds}: {names}{more}"
+                f"  {in_units(bucket.nbytes):>9}  {_when(bucket.rate)}  {kinds}: {names}{more}"
             )
         return "\n".join(lines)
 
 
-def _size(nbytes: float) -> str:
+def in_units(nbytes: float) -> str:
     power = min(int(math.log10(max(nbytes, 1))) // 3, 3)
     return f"{nbytes / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB')[power]}"
 
@@ -74,23 +81,34 @@ def _when(rate: float) -> str:
     return "every step" if rate == 1 else f"{rate:.3g} times a step"
 
 
-def _sent(kind: str, operand: Any, replicas: int, platform: str) -> float:
-    itemsize = operand.dtype.itemsize
-    if platform == "cpu" and operand.dtype == jnp.bfloat16:
-        itemsize = 4  # XLA's CPU compiler widens it.
-    others = (replicas - 1) / replicas
-    shares = {"all_reduce": 2 * others, "all_gather": replicas - 1, "collective_permute": 1}
-    return operand.size * itemsize * shares.get(kind, others)
+def _sent(kind: str, nbytes: float, devices: int) -> float:
+    """Returns what one device sends in a ring, given the bytes of its operand."""
+    others = (devices - 1) / devices
+    shares = {"all_reduce": 2 * others, "all_gather": devices - 1, "collective_permute": 1}
+    return nbytes * shares.get(kind, others)
 
 
-def measure(jaxpr: Any, ledger: Ledger, strategy: str, replicas: int, platform: str) -> Traffic:
-    """Reads the collectives of a traced step."""
+def measure(step: Step, buffers: Sequence[jax.Array], rows: Rows) -> Traffic:
+    setup, args = step.task.setup, (buffers, *step.abstract_inputs(rows))
+    buckets: Iterable[Bucket] = ()
+    if setup.mesh.size > 1 and step.view == "whole":
+        found = hlo.collectives(step.call.compile(*args).as_text(), setup.mesh.size)
+        buckets = (Bucket((), (c.kind,), _sent(*c[:3]), c.times) for c in found)
+    elif setup.mesh.size > 1:
+        buckets = _traced_buckets(step.call.trace(*args), setup.mesh)
+    return Traffic(repr(setup.strategy), setup.mesh.size, tuple(buckets))
+
+
+def _traced_buckets(traced: Any, mesh: Mesh) -> Iterable[Bucket]:
+    """Reads the collectives that the per-replica program spells out."""
+    noted = dict(traced.out_info[0].buckets)
     buckets: dict[Any, Bucket] = {}
-    found = tracing.collectives(jaxpr) if replicas > 1 else ()
-    for i, (kind, operand, scopes, times) in enumerate(found):
-        key: Any = next((scope for scope in scopes if scope in ledger.buckets), i)
-        names, rate = ledger.buckets.get(key, ((), 1.0))
+    for i, (kind, operand, scopes, times) in enumerate(tracing.collectives(traced.jaxpr)):
+        key: Any = next((scope for scope in scopes if scope in noted), i)
+        names, rate = noted.get(key, ((), 1.0))
         known = buckets.get(key, Bucket(names, (), 0, rate * times))
-        nbytes = known.nbytes + _sent(kind, operand, replicas, platform)
-        buckets[key] = Bucket(names, (*known.collectives, kind), nbytes, known.rate)
-    return Traffic(strategy, replicas, tuple(buckets.values()))
+        is_widened = mesh.devices.flat[0].platform == "cpu" and operand.dtype == jnp.bfloat16
+        nbytes = operand.size * (4 if is_widened else operand.dtype.itemsize)
+        total = known.nbytes + _sent(kind, nbytes, mesh.size)
+        buckets[key] = Bucket(names, (*known.collectives, kind), total, known.rate)
+    return buckets.values()

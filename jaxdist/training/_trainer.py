@@ -1,56 +1,72 @@
 """The data-parallel trainer."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import optax
+from jax.sharding import Mesh, PartitionSpec
 
-from jaxdist import _names, placement, steps, sync
-from jaxdist.placement import GlobalRows, LocalBatch, Rows
-from jaxdist.program import Program
+from jaxdist import _names, placement, steps
+from jaxdist.placement import LocalBatch, Rows
+from jaxdist.program import Program, module_scopes
 from jaxdist.replicas import Replicas
 from jaxdist.steps import (
     MODEL,
     OPTIMIZER,
+    Details,
+    Layout,
     LossFn,
+    Metrics,
     Setup,
+    Step,
+    Steps,
+    Task,
     TrainState,
     live_buffers,
-    read,
-    require_loss_fn,
     under,
 )
 from jaxdist.sync import GradAllReduce, Strategy
-from jaxdist.training._runner import Runner
+from jaxdist.training import _evaluation, _explanation, _traffic
+from jaxdist.training._explanation import Explanation
 from jaxdist.training._traffic import Traffic
-
-Metrics = dict[str, jax.Array]
 
 
 class DataParallel:
-    """Trains one model on many replicas, each on its own rows of every batch.
+    """Trains one model on many devices, as `jax.jit` of the loss on the whole batch would.
 
-    Under `GradAllReduce`, N replicas give what one device gives on the whole batch, up to
-    rounding. The exceptions are random draws, and layers that mix rows, such as BatchNorm.
+    Under `GradAllReduce`, N devices give what one device gives, up to rounding and to which random
+    numbers are drawn. That holds for any loss, also one that looks across rows.
 
-    In a job of several processes, all call `init`, `step`, `evaluate` and `synchronize`, in the
-    same order. Reading metrics and calling `model` never communicate.
+    In a job of several processes, all call `init`, `step`, `evaluate`, `predict`, `with_model` and
+    `synchronize`, in the same order. Reading metrics and calling `model` never communicate.
 
     Args:
         loss_fn: `loss_fn(model, batch, key)`, written for one device. It returns per-row losses,
-            shaped `[rows, ...]`, or a `Loss`. `key` differs by step, replica and micro-batch.
+            a scalar or a `Loss`. It may declare the keyword-only arguments `train`, which is False
+            in `evaluate`, and `step`, the number of steps taken.
         optimizer: An optax transformation. It sees the reduced gradient and the model's own tree
             (None for a frozen weight), and gets the loss as `value=`.
         strategy: How replicas agree. By default `GradAllReduce()`.
         replicas: A `Replicas`, a count or a list of devices. By default all devices.
-        micro_batches: Each replica takes its rows in so many parts, to save memory.
-        trainable: Given a weight's dotted name, says whether to train it. The others stay
-            bit-identical and are never sent.
+        micro_batches: A step takes its rows in so many parts, to save memory.
+        trainable: Says which weights to train: a function of a weight's dotted name, or an NNX
+            filter such as `nnx.LoRAParam`. The optimizer leaves the others bit-identical.
         shard_optimizer: Whether each replica holds only its slice of the optimizer's state.
         donate: Whether `step` reuses the memory of the state that it is given.
+        batch_view: What `loss_fn` sees. "auto" gives one device's result by the faster program.
+            "whole" is always the whole batch, and "per_replica" always one replica's rows.
+        shard_weights: True splits each large weight, its gradient and its optimizer state over
+            the devices that split the batch. A function of a weight's name and its
+            `ShapeDtypeStruct` returns a `PartitionSpec` for it instead.
+        mesh: Your own mesh, in place of `replicas`. Shardings and flax annotations on it are kept.
+        batch_axes: The axes of `mesh` that split the rows. By default the first.
+        compute_dtype: The type that the weights have in `loss_fn`, such as "bfloat16". The stored
+            weights keep theirs. With "float16" the loss is scaled, and overflows are skipped.
 
     Examples:
         >>> def loss_fn(model, batch, key):
@@ -70,22 +86,43 @@ class DataParallel:
         *,
         replicas: Replicas | int | Sequence[jax.Device] | None = None,
         micro_batches: int = 1,
-        trainable: Callable[[str], bool] | None = None,
+        trainable: Any = None,
         shard_optimizer: bool = False,
         donate: bool = True,
+        batch_view: Literal["auto", "whole", "per_replica"] = "auto",
+        shard_weights: bool | Callable[[str, jax.ShapeDtypeStruct], PartitionSpec | None] = False,
+        mesh: Mesh | None = None,
+        batch_axes: str | Sequence[str] | None = None,
+        compute_dtype: Any = None,
     ) -> None:
+        if isinstance(mesh, Mesh):
+            if replicas is not None:
+                raise ValueError("Both mesh and replicas name the devices. Pass only one.")
+            replicas = list(mesh.devices.flat)
         self._setup = Setup(
-            loss_fn,
-            optimizer,
-            GradAllReduce() if strategy is None else strategy,
-            replicas if isinstance(replicas, Replicas) else Replicas(replicas),
-            sync.count("micro_batches", micro_batches, 1),
-            trainable,
-            shard_optimizer,
-            donate,
+            loss_fn=loss_fn,
+            optimizer=optimizer,
+            strategy=GradAllReduce() if strategy is None else strategy,
+            replicas=replicas if isinstance(replicas, Replicas) else Replicas(replicas),
+            micro_batches=micro_batches,
+            trainable=trainable,
+            shard_optimizer=shard_optimizer,
+            donate=donate,
+            batch_view=batch_view,
+            shard_weights=shard_weights,
+            given_mesh=mesh,
+            given_batch_axes=batch_axes,
+            compute_dtype=compute_dtype,
         )
-        self._runner = Runner(self._setup)
-        self._spare_rows: list[Any] = []
+        self._layouts: dict[Layout, Layout] = {}
+        self._training: dict[Hashable, Steps] = {}
+        # The programs of each function given to `evaluate` or `predict`, which may be a new lambda.
+        self._by_function: Callable[[Any], dict[Hashable, Any]] = functools.lru_cache(32)(
+            lambda fn: {}
+        )
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
+        self._spare_rows: list[Rows] = []
+        self._has_warned = False
 
     @property
     def strategy(self) -> Strategy:
@@ -105,73 +142,127 @@ class DataParallel:
         )
 
     def init(self, model: Any, seed: int = 0) -> TrainState:
-        """Returns the state at step 0, with a copy of rank 0's weights on every replica.
+        """Returns the state at step 0, with a copy of rank 0's weights.
 
         Args:
-            model: An NNX module, whose `nnx.Param`s are trained; linen variables, whose
-                "params" are; or any pytree, whose floating leaves are.
+            model: An NNX module, whose `nnx.Param`s are trained; linen variables, whose "params"
+                are; or any pytree, whose floating arrays are. Or a function of no arguments that
+                returns one of those: the model is then built in place on its devices.
             seed: Decides the keys that `loss_fn` gets.
         """
-        return self._runner.init(model, seed)
+        state = steps.initial_state(self._setup, model, seed)
+        return TrainState(self._layouts.setdefault(state._layout, state._layout), state._buffers, 0)
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """Takes one step. It returns before the devices have finished.
 
         Args:
             state: Unless `donate` is False, it cannot be used afterwards.
-            batch: A pytree of arrays with one leading size, the same on every process, or the
-                result of `local_batch`. A short batch is padded to a size already compiled.
+            batch: A pytree or `Mapping` of arrays with one leading size, and of scalars. It is the
+                same on every process, or the result of `local_batch`.
 
         Returns:
             The new state, and "loss" and the other metrics as scalar arrays.
         """
-        return self._runner.step(state, self._required_rows(batch))
+        return self.detailed_step(state, batch)[:2]
+
+    def detailed_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Details]:
+        """Does what `step` does, and also returns the details that `fit` logs.
+
+        Those have the attributes `gradient_norm`, `learning_rate`, `overflowed` and `weights`.
+        """
+        buffers, rows, number = live_buffers(state), self._rows(batch), state.step + 1
+        step = self._steps(state, rows).take(rows)
+        try:
+            report, buffers = step.train(buffers, rows)
+            self._in_flight.append(report.metrics["loss"])
+            while len(self._in_flight) > step.call.max_in_flight:
+                if not (oldest := self._in_flight.popleft()).is_deleted():
+                    oldest.block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            _explanation.raise_if_out_of_memory(error, step, state)
+            raise
+        return TrainState(step.task.layout, buffers, number), report.metrics, report.details
 
     def prepare(self, state: TrainState, batch: Any) -> None:
-        """Has shorter batches padded to the size of this one, as if a step had been taken on it.
+        """Registers this batch size. Later, smaller batches are padded to it where that is exact.
 
-        Padding decides rounding, random draws and what BatchNorm sees. So a resumed run whose
-        first batch may be a short one calls this with a full batch. Every process calls it.
+        Padding decides rounding and random draws. So a resumed run whose first batch may be a
+        short one calls this with a full batch. Every process calls it.
         """
-        self._runner.prepare(state, self._required_rows(batch))
+        rows = self._rows(batch)
+        self._steps(state, rows).take(rows)
 
     def evaluate(
         self, state: TrainState, batches: Iterable[Any], loss_fn: LossFn | None = None
     ) -> Metrics:
         """Returns the loss and metrics over every row of `batches`, each counted once.
 
-        An NNX module runs in eval mode. Under a local strategy, the mean model is evaluated.
+        An NNX module runs in eval mode, and `train` is False. Under a local strategy, the mean
+        model is evaluated.
 
         Args:
             state: It stays as it is.
             batches: Batches as for `step`. Processes may have unequally many local batches.
             loss_fn: By default the trainer's. Each new function is compiled anew.
         """
-        if isinstance(batches, Mapping | np.ndarray | jax.Array | LocalBatch):
-            raise TypeError("batches is one batch. Pass an iterable of them, such as [batch].")
-        require_loss_fn(loss_fn := loss_fn or self._setup.loss_fn)
+        steps.require_loss_fn(loss_fn or self._setup.loss_fn)
         state = self.synchronize(state)
-        return self._runner.evaluate(state, self._all_rows(batches), loss_fn)
+        task = Task(self._setup, self._own_layout(state), training=False, loss_fn=loss_fn)
+        known = self._by_function(loss_fn)
+
+        def step_for(rows: Rows) -> Step:
+            if (key := (task.layout, rows.signature)) not in known:
+                known[key] = Steps(task, rows)
+            return known[key].take(rows)
+
+        return _evaluation.evaluate(step_for, live_buffers(state), self._all_rows(batches))
+
+    def predict(
+        self, state: TrainState, batches: Iterable[Any], fn: Callable[[Any, Any], Any]
+    ) -> Any:
+        """Returns `fn(model, batch)` for all rows, in order, as NumPy arrays on every process.
+
+        Args:
+            state: It stays as it is. An NNX module runs in eval mode.
+            batches: Batches as for `evaluate`. The rows of a local batch come in order of rank.
+            fn: Returns an array with the rows on its first axis, or a pytree of such.
+        """
+        state = self.synchronize(state)
+        task = Task(self._setup, self._own_layout(state), training=False)
+        known, buffers = self._by_function(fn), live_buffers(state)
+        return _evaluation.predict(task, fn, known, buffers, self._all_rows(batches))
 
     def synchronize(self, state: TrainState) -> TrainState:
         """Gives every replica the mean model. Only under a local strategy do they differ."""
         live_buffers(state)
         return steps.averaged(state) if self.strategy.local else state
 
-    def model(self, state: TrainState) -> Any:
-        """Returns a copy of the model, of the kind that `init` was given, on the default device.
+    def model(self, state: TrainState, gather: bool = False) -> Any:
+        """Returns a copy of the model, of the kind that `init` was given.
 
-        Under a local strategy it is the mean of this process's replicas.
+        Args:
+            state: Sharded weights stay on their devices, and the others go to the default one.
+                Under a local strategy they are the mean of this process's replicas.
+            gather: If True, which every process must pass, all weights come whole to the host,
+                and under a local strategy they are the mean of all replicas.
         """
-        arrays = under(MODEL, read(state, MODEL))
-        return state._layout.skeleton.merge(arrays)
+        arrays = steps.read(self.synchronize(state) if gather else state, MODEL, gather)
+        return state._layout.skeleton.merge(under(MODEL, arrays))
 
-    def optimizer_state(self, state: TrainState) -> optax.OptState:
+    def with_model(self, state: TrainState, model: Any) -> TrainState:
+        """Returns a copy of the state with rank 0's `model`, and the same optimizer state and step.
+
+        The model must have the arrays, shapes and types of the one that `init` was given.
+        """
+        return steps.with_model(self._setup, state, model)
+
+    def optimizer_state(self, state: TrainState, gather: bool = False) -> optax.OptState:
         """Returns a copy of the optimizer's state, as `model` does of the model.
 
         With `shard_optimizer`, every process must call it.
         """
-        arrays, layout = read(state, OPTIMIZER), state._layout
+        arrays, layout = steps.read(state, OPTIMIZER, gather), state._layout
         specs = under(MODEL, layout.abstract())
         params = layout.skeleton.param_tree({name: specs[name] for name in layout.trained})
         return _names.refill(jax.eval_shape(self._setup.optimizer.init, params), arrays, OPTIMIZER)
@@ -185,42 +276,88 @@ class DataParallel:
         Returns:
             A batch for `step` or `evaluate`. It is false once every process has run out.
         """
-        return LocalBatch(rows, self.replicas.mesh, self._spare_rows)
+        return LocalBatch(rows, self._setup.row_mesh, self._spare_rows)
 
     def prefetch(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields the batches, and starts moving each to the devices a step ahead."""
         ahead: collections.deque[Any] = collections.deque()
+        largest = 0
         for batch in batches:
             if not isinstance(batch, LocalBatch):
-                batch = self._runner.place_early(GlobalRows(batch, self.replicas.mesh))
+                rows = Rows(batch, self._setup.row_mesh)
+                # One that is to be padded must stay on the host, and the first is compared there.
+                is_full = rows.size == largest and rows.size % self._rows_at_once == 0
+                batch = (
+                    rows.place(rows.deal(rows.least_share())) if is_full and largest else rows.batch
+                )
+                largest = max(largest, rows.size)
             ahead.append(batch)
             if len(ahead) > 1:
                 yield ahead.popleft()
         yield from ahead
 
+    def explain(self, state: TrainState, batch: Any) -> Explanation:
+        """Says which program a step on this batch uses and why, and its memory and traffic.
+
+        It compiles the step, but does not take it.
+        """
+        rows = self._rows(batch)
+        return _explanation.explain(self._steps(state, rows).peek(rows), live_buffers(state), rows)
+
     def traffic(self, state: TrainState, batch: Any) -> Traffic:
         """Reports what a step sends: its buckets, and its messages and bytes on average."""
-        return self._runner.traffic(state, self._required_rows(batch))
+        rows = self._rows(batch)
+        return _traffic.measure(self._steps(state, rows).peek(rows), live_buffers(state), rows)
 
     def program(self, state: TrainState, batch: Any) -> Program:
         """Returns the step as a program. Its weights have the names that they have in a bundle."""
-        step, variables, spec = self._runner.named_step(state, self._required_rows(batch))
+        step, variables, spec = self._named_step(state, batch, scopes=module_scopes)
         return Program.trace(step, spec, variables=variables)
 
     def jaxpr(self, state: TrainState, batch: Any) -> Any:
         """Returns the jaxpr of the step that `program` shows."""
-        step, variables, spec = self._runner.named_step(state, self._required_rows(batch))
-        with placement.tracing_on(self.replicas.mesh, "tracing a training step"):
+        step, variables, spec = self._named_step(state, batch)
+        with placement.tracing_on(self._setup.mesh, "tracing a training step"):
             return jax.make_jaxpr(step)(variables, spec)
 
-    def _rows(self, batch: Any) -> Rows | None:
-        if isinstance(batch, LocalBatch):
-            return batch.rows
-        rows = GlobalRows(batch, self.replicas.mesh)
-        return rows if rows.size else None
+    @property
+    def _rows_at_once(self) -> int:
+        return self.replicas.size * self._setup.micro_batches
 
-    def _required_rows(self, batch: Any) -> Rows:
-        if (rows := self._rows(batch)) is None:
+    def _named_step(self, state: TrainState, batch: Any, **options: Any) -> Any:
+        rows, task = self._rows(batch), Task(self._setup, self._own_layout(state), **options)
+        return steps.named_step(task, self._steps(state, rows), rows)
+
+    def _steps(self, state: TrainState, rows: Rows) -> Steps:
+        layout = self._own_layout(state)
+        if (known := self._training.get(key := (layout, rows.signature))) is None:
+            known = self._training[key] = Steps(Task(self._setup, layout), rows, self._warn_once)
+        return known
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, stacklevel=7)
+
+    def _own_layout(self, state: TrainState) -> Layout:
+        """Returns the one object kept for all equal layouts, which compares at no cost."""
+        live_buffers(state)
+        if (known := self._layouts.get(layout := state._layout)) is not None:
+            return known
+        if layout.mesh != self._setup.mesh or steps.planned_again(self._setup, layout) != layout:
+            raise ValueError(
+                "This state comes from a trainer with other replicas, or another optimizer, "
+                "strategy or set of trained weights. To go on from its weights, call "
+                "trainer.init(other_trainer.model(state))."
+            )
+        return self._layouts.setdefault(layout, layout)
+
+    def _optional_rows(self, batch: Any) -> Rows | None:
+        rows = batch.rows if isinstance(batch, LocalBatch) else Rows(batch, self._setup.row_mesh)
+        return rows if rows and rows.size else None
+
+    def _rows(self, batch: Any) -> Rows:
+        if (rows := self._optional_rows(batch)) is None:
             raise ValueError(
                 "The batch has no rows. Skip an empty batch; with `local_batch`, stop once its "
                 "result is false."
@@ -229,10 +366,12 @@ class DataParallel:
 
     def _all_rows(self, batches: Iterable[Any]) -> Iterator[Rows]:
         """Yields the rows of the batches, and then keeps pace with processes that have more."""
+        if isinstance(batches, Mapping | np.ndarray | jax.Array | LocalBatch):
+            raise TypeError("batches is one batch. Pass an iterable of them, such as [batch].")
         is_global = False
         for batch in batches:
             is_global = not isinstance(batch, LocalBatch)
-            if rows := self._rows(batch):
+            if rows := self._optional_rows(batch):
                 yield rows
         while not is_global and (rows := self.local_batch(None).rows):
             yield rows

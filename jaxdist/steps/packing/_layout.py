@@ -25,6 +25,8 @@ from jaxdist.replicas import REPLICA_AXIS
 MODEL = "model/"
 OPTIMIZER = "optimizer/"
 STRATEGY = "strategy/"
+LOSS_SCALE = "loss_scale"  # With float16: the scale, and the steps since it last changed.
+LOSS_WEIGHT = "loss_weight"  # Under a local strategy: see `per_replica/_local.py`.
 
 
 def under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,6 +38,7 @@ class Placement(enum.Enum):
     SHARED = enum.auto()  # Every replica holds the same.
     PER_REPLICA = enum.auto()  # Each holds its own; the buffer has a leading replica axis.
     SHARDED = enum.auto()  # Each holds a slice; the buffer is flat and padded to split evenly.
+    PARTITIONED = enum.auto()  # One array, split by a `PartitionSpec` and padded to fit it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Buffer:
 
     entries: tuple[Entry, ...]
     placement: Placement
+    partition: PartitionSpec = WHOLE
+    padding: tuple[int, ...] = ()  # At the end of each axis, if any needs it.
 
     @property
     def is_flat(self) -> bool:
@@ -76,10 +81,13 @@ class Buffer:
 
     @property
     def spec(self) -> PartitionSpec:
-        return WHOLE if self.placement is Placement.SHARED else SPLIT
+        is_split = self.placement in (Placement.PER_REPLICA, Placement.SHARDED)
+        return SPLIT if is_split else self.partition
 
     def split(self, stored: Any) -> dict[str, Any]:
         """Cuts a NumPy or JAX array into its entries. They keep any leading axis."""
+        if self.padding:
+            stored = stored[tuple(map(slice, self.entries[0].shape))]
         if not self.is_flat:
             return {self.entries[0].name: stored}
         arrays, start = {}, 0
@@ -91,9 +99,11 @@ class Buffer:
 
     def join(self, arrays: Mapping[str, Any], replicas: int, xp: Any = jnp) -> Any:
         """Undoes `split`, with `xp` either NumPy or `jax.numpy`."""
-        if not self.is_flat:
-            return arrays[self.entries[0].name]
         first = self.entries[0]
+        if self.padding:
+            return xp.pad(arrays[first.name], [(0, size) for size in self.padding])
+        if not self.is_flat:
+            return arrays[first.name]
         lead = arrays[first.name].shape[: arrays[first.name].ndim - len(first.shape)]
         pieces = [arrays[entry.name].reshape(*lead, entry.size) for entry in self.entries]
         # jnp.concatenate would nest, and hide from XLA that adjacent slices need no copy.
@@ -120,6 +130,7 @@ class Layout:
     buffers: tuple[Buffer, ...]  # The first holds the step count.
     groups: tuple[Group, ...]
     mesh: Mesh
+    non_finite: frozenset[str] = frozenset()  # The arrays that were not finite at `init`.
 
     def __hash__(self) -> int:
         return self._hash
@@ -138,6 +149,16 @@ class Layout:
     @property
     def specs(self) -> tuple[PartitionSpec, ...]:
         return tuple(buffer.spec for buffer in self.buffers)
+
+    @property
+    def shardings(self) -> tuple[NamedSharding, ...]:
+        return tuple(map(self.sharding, self.specs))
+
+    @functools.cached_property
+    def partitions(self) -> dict[str, PartitionSpec]:
+        """The specs of the arrays that are partitioned."""
+        buffers = (b for b in self.buffers if b.placement is Placement.PARTITIONED)
+        return {buffer.entries[0].name: buffer.partition for buffer in buffers}
 
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
@@ -163,6 +184,8 @@ def own_slice(flat: jax.Array) -> jax.Array:
 
 class Packer:
     """Converts between one replica's buffers and whole named arrays, inside `shard_map`.
+
+    Shared and partitioned buffers can also be converted outside it, as global arrays.
 
     It remembers which arrays came from which buffer, so that packing them again costs nothing.
     Whatever is unpacked and never read, such as a gathered shard, is dead code.

@@ -1,15 +1,22 @@
 """Decides how a model's training state is laid out."""
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
 
 from jaxdist import _names
+from jaxdist.placement import WHOLE
 from jaxdist.steps._setup import Setup
+from jaxdist.steps._trainable import trained_names
 from jaxdist.steps.packing._layout import (
+    LOSS_SCALE,
+    LOSS_WEIGHT,
     MODEL,
     OPTIMIZER,
     STRATEGY,
@@ -18,7 +25,9 @@ from jaxdist.steps.packing._layout import (
     Group,
     Layout,
     Placement,
+    under,
 )
+from jaxdist.steps.packing._partitions import padding, split_further
 from jaxdist.steps.packing._update import Update
 from jaxdist.sync import StrategyState, assign_group_by_size
 
@@ -39,35 +48,52 @@ def strategy_leaves(state: StrategyState) -> dict[str, Any]:
 
 
 def plan_layout(
-    setup: Setup, skeleton: _names.Skeleton, model: Mapping[str, Any], pack: bool = True
+    setup: Setup,
+    skeleton: _names.Skeleton,
+    model: Mapping[str, Any],
+    partitions: Mapping[str, PartitionSpec],
+    pack: bool = True,
 ) -> Layout:
-    """Lays out the state for a model, given the shapes and types of its arrays.
+    """Lays out the state for a model.
 
-    Without `pack`, arrays share a buffer only if the optimizer is sharded.
+    Args:
+        setup: The trainer's settings.
+        skeleton: The model, but for its arrays.
+        model: The shapes and types of those.
+        partitions: How they are split, if they are.
+        pack: If False, arrays share a buffer only if the optimizer is sharded.
     """
-    params = {
-        name: spec
-        for name, spec in model.items()
-        if name in skeleton.params and (setup.trainable is None or setup.trainable(name))
-    }
+    params = {name: model[name] for name in trained_names(setup.trainable, skeleton, model)}
     update = Update(setup.optimizer, skeleton, params, setup.replicas.size)
-    strategy_state = jax.eval_shape(setup.strategy.init, params)
     specs = {
         "step": jax.ShapeDtypeStruct((), jnp.int32),
         "seed": jax.eval_shape(seed_key, 0),
+        **own_leaves(setup),
         **{MODEL + name: spec for name, spec in model.items()},
         **_names.named_leaves(update.state, OPTIMIZER),
-        **strategy_leaves(strategy_state),
+        **strategy_leaves(jax.eval_shape(setup.strategy.init, params)),
     }
     entries = {name: Entry.of(name, spec) for name, spec in specs.items()}
-    own = (f"{STRATEGY}per_replica", *((MODEL, OPTIMIZER) if setup.strategy.local else ()))
+    own: tuple[str, ...] = (f"{STRATEGY}per_replica",)
+    if setup.strategy.local:
+        own += (MODEL, OPTIMIZER, LOSS_SCALE, LOSS_WEIGHT)
+    is_global = setup.shard_weights or setup.given_mesh is not None
+    split = _state_partitions(setup, update, specs, partitions) if is_global else {}
 
     def buffer(names: list[str], sharded: bool = False) -> Buffer:
-        placement = Placement.PER_REPLICA if names[0].startswith(own) else Placement.SHARED
         members = tuple(entries.pop(name) for name in names)
+        if partition := split.get(names[0]):
+            extra = padding(members[0].shape, partition, setup.mesh)
+            return Buffer(members, Placement.PARTITIONED, partition, extra)
+        placement = Placement.PER_REPLICA if names[0].startswith(own) else Placement.SHARED
         return Buffer(members, Placement.SHARDED if sharded else placement)
 
-    shard = setup.shard_optimizer and setup.replicas.size > 1
+    shard = setup.shard_optimizer and setup.replicas.size > 1 and not is_global
+    whole = {
+        name: spec
+        for name, spec in params.items()
+        if not any(split.get(n) for n in (MODEL + name, *update.slots[name].values()))
+    }
     groups = [
         Group(
             buffer([MODEL + weight for weight in weights]),
@@ -76,13 +102,41 @@ def plan_layout(
                 for slot in update.slots[weights[0]]
             ),
         )
-        for weights in (_group(update, params, shard) if pack or shard else ())
+        for weights in (_group(update, whole, shard) if pack or shard else ())
     ]
     buffers = [buffer([name]) for name in list(entries)]
     buffers += [b for group in groups for b in (group.params, *dict(group.slots).values())]
     stored = (entry.name for b in buffers for entry in b.entries if entry.name.startswith(MODEL))
     trained = tuple(n for name in stored if (n := name.removeprefix(MODEL)) in params)
-    return Layout(skeleton, trained, tuple(buffers), tuple(groups), setup.replicas.mesh)
+    return Layout(skeleton, trained, tuple(buffers), tuple(groups), setup.mesh)
+
+
+def planned_again(setup: Setup, layout: Layout, pack: bool = True) -> Layout:
+    """Returns the layout that these settings give to the same model."""
+    specs = under(MODEL, layout.abstract())
+    model = {name: specs[name] for name in layout.skeleton.names if name in specs}
+    partitions = under(MODEL, layout.partitions)
+    again = plan_layout(setup, layout.skeleton, model, partitions, pack)
+    return dataclasses.replace(again, non_finite=layout.non_finite)
+
+
+def own_leaves(setup: Setup) -> dict[str, np.ndarray]:
+    """Returns the first values of what the trainer itself keeps from step to step."""
+    leaves = {LOSS_SCALE: np.array([2**15, 0], np.float32)} if setup.scales_loss else {}
+    return leaves | ({LOSS_WEIGHT: np.zeros(3, np.float32)} if setup.strategy.local else {})
+
+
+def _state_partitions(
+    setup: Setup, update: Update, specs: Mapping[str, Any], weights: Mapping[str, PartitionSpec]
+) -> dict[str, PartitionSpec]:
+    """Splits the optimizer's state as its weights are split, and further if that was asked for."""
+    split = {MODEL + name: partition for name, partition in weights.items()}
+    for weight, slots in update.slots.items():
+        split.update(dict.fromkeys(slots.values(), weights.get(weight, WHOLE)))
+    if setup.shard_weights is True or setup.shard_optimizer:
+        for name in (name for name in specs if name.startswith(OPTIMIZER)):
+            split[name] = split_further(setup, specs[name], split.get(name, WHOLE))
+    return split
 
 
 def _group(update: Update, params: Mapping[str, Any], shard: bool) -> Iterator[list[str]]:

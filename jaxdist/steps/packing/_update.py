@@ -31,6 +31,14 @@ def scaled(grad: jax.Array, scale: jax.Array) -> jax.Array:
     return (grad.astype(wide) * scale.astype(wide)).astype(grad.dtype)
 
 
+def widest(dtype: Any, value: Any) -> Any:
+    """Returns the type that holds both the values of `dtype` and this one."""
+    if dtype == jnp.result_type(value):
+        return dtype
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(dtype, value)
+
+
 class Update:
     """The optimizer's step for one model, traced on the model's own tree.
 
@@ -51,9 +59,18 @@ class Update:
         name_tree = skeleton.param_tree({name: name for name in params})
         self._order = jax.tree.leaves(name_tree)
         self.state = jax.eval_shape(self.init, dict(params))
-        state = _names.named_leaves(self.state, OPTIMIZER)
         self.slots = _find_slots(name_tree, params, self.state)
+        # State that a step widens, as float32 gradients do a bfloat16 momentum, starts wide.
+        while (wider := self._trace(params, replicas)) is not None:
+            self.state = wider
+        roles = {f"{_GRAD}/{weight}": Role(_GRAD, weight) for weight in params} | {
+            name: Role(slot, weight) for weight in params for slot, name in self._kept(weight)
+        }
+        self._analysis = Analysis(self._jaxpr, [roles.get(name) for name in self._inputs])
 
+    def _trace(self, params: Mapping[str, Any], replicas: int) -> optax.OptState | None:
+        """Traces a step. Returns the types of the state after it, if any of them is wider."""
+        state = _names.named_leaves(self.state, OPTIMIZER)
         specs = {
             **{f"{_GRAD}/{name}": params[name] for name in self._order},
             **{MODEL + name: params[name] for name in self._order},
@@ -65,10 +82,13 @@ class Update:
         self._outputs = {name: i for i, name in enumerate(outputs)}
         trace = jax.make_jaxpr(self._on_trees, axis_env=[(REPLICA_AXIS, replicas)])
         self._jaxpr = trace(*self._inputs.values())
-        roles = {f"{_GRAD}/{weight}": Role(_GRAD, weight) for weight in params} | {
-            name: Role(slot, weight) for weight in params for slot, name in self._kept(weight)
+        after = dict(zip(outputs, self._jaxpr.out_avals, strict=True))
+        if all(after[name].dtype == spec.dtype for name, spec in state.items()):
+            return None
+        wider = {
+            name: jax.ShapeDtypeStruct(s.shape, after[name].dtype) for name, s in state.items()
         }
-        self._analysis = Analysis(self._jaxpr, [roles.get(name) for name in self._inputs])
+        return _names.refill(self.state, wider, OPTIMIZER)
 
     def init(self, params: Mapping[str, Any]) -> optax.OptState:
         return self._optimizer.init(self._skeleton.param_tree(params))
@@ -135,7 +155,7 @@ class Update:
                 )
         results = jax.tree.leaves((optax.apply_updates(params, updates), state))
         pairs = zip(self._outputs, results, strict=True)
-        return [jnp.asarray(result, self._inputs[name].dtype) for name, result in pairs]
+        return [jnp.asarray(x, widest(self._inputs[name].dtype, x)) for name, x in pairs]
 
     def _update(self, *args: Any, **extra: Any) -> tuple[Any, optax.OptState]:
         try:

@@ -1,6 +1,6 @@
 """The step in which each replica sees its own rows, and gradients travel in buckets."""
 
-from jaxdist.steps.per_replica._describe import named_step
-from jaxdist.steps.per_replica._step import EvalStep, TrainStep
+from jaxdist.steps.per_replica._own_rows import OwnRows, Padded, TrueSizes
+from jaxdist.steps.per_replica._step import per_replica_step
 
-__all__ = ["EvalStep", "TrainStep", "named_step"]
+__all__ = ["OwnRows", "Padded", "TrueSizes", "per_replica_step"]

@@ -66,7 +66,10 @@ def lookup(op: Operation, tags: Sequence[Tag]) -> Tag:
     array, indices, *updates = tags
     numbers = op.params["dimension_numbers"]
     if updates:
-        indexed, paired = numbers.scatter_dims_to_operand_dims, numbers.scatter_indices_batching_dims
+        indexed, paired = (
+            numbers.scatter_dims_to_operand_dims,
+            numbers.scatter_indices_batching_dims,
+        )
         window, dropped = numbers.update_window_dims, numbers.inserted_window_dims
     else:
         indexed, paired = numbers.start_index_map, numbers.start_indices_batching_dims

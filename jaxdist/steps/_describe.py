@@ -1,31 +1,34 @@
 """The training step as a function of named arrays, for people and tools to read."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdist.placement import Rows, count_table, raw
+from jaxdist.steps._choice import Steps
+from jaxdist.steps._loss_trace import Task
 from jaxdist.steps._named import split_buffers
-from jaxdist.steps._setup import Setup
-from jaxdist.steps.packing import MODEL, Layout, Placement, plan_layout, under
-from jaxdist.steps.per_replica._step import TrainStep
+from jaxdist.steps.packing import MODEL, Placement, planned_again, under
 
 
 def named_step(
-    setup: Setup, layout: Layout, rows: Rows, share: int
+    task: Task, steps: Steps, rows: Rows
 ) -> tuple[Callable[..., Any], dict[str, Any], Any]:
     """Returns `step(variables, batch)` with the shapes of its two arguments.
 
-    It computes and sends what the compiled step does, but takes each weight by itself, under the
+    It computes and sends what the step of `steps` does, but takes each weight by itself, under the
     name that it has in a bundle. Where replicas keep their own copies, they start from equal ones.
     """
-    specs = layout.abstract()
-    layout = plan_layout(setup, layout.skeleton, under(MODEL, specs), pack=False)
-    step, size = TrainStep(setup, layout), layout.mesh.size
-    own = layout.names(Placement.PER_REPLICA)
-    table = count_table(rows.counts(share))
+    specs = task.layout.abstract()
+    layout = planned_again(task.setup, task.layout, pack=False)
+    unpacked = Steps(dataclasses.replace(task, layout=layout), rows, warn=lambda message: None)
+    step, size = unpacked.peek(rows, like=steps), layout.mesh.size
+    own, deal = layout.names(Placement.PER_REPLICA), step.deal(rows)
+    table: np.ndarray | None = deal.real_rows() if step.view == "whole" else count_table(deal)
 
     model = under(MODEL, specs)
     labels = {MODEL + name: name for name in model}
@@ -37,9 +40,10 @@ def named_step(
             name: jnp.broadcast_to(arrays[name], (size, *arrays[name].shape)) for name in own
         }
         buffers = tuple(buffer.join(arrays, size) for buffer in layout.buffers)
-        metrics, buffers = step.spmd(buffers, batch, table)
+        report, buffers = step.fn(buffers, batch, table)
         new = split_buffers(layout, buffers)
-        return {"metrics": metrics, "state": {label: new[name] for name, label in labels.items()}}
+        state = {label: new[name] for name, label in labels.items()}
+        return {"metrics": report.metrics, "state": state}
 
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), rows.abstract(share))
-    return train_step, {label: specs[name] for name, label in labels.items()}, batch
+    variables = {label: specs[name] for name, label in labels.items()}
+    return train_step, variables, rows.abstract(deal.share * size)

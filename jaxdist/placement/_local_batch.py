@@ -1,0 +1,82 @@
+"""Batches of which each process has only its own rows."""
+
+import base64
+import functools
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxdist import _names, cluster
+from jaxdist.placement._arrays import raw
+from jaxdist.placement._batches import Rows, map_rows
+
+
+def _common_facts(rows: Rows) -> dict[str, str]:
+    """Returns what the processes' parts of one batch must agree in."""
+    return {
+        name: f"rows of {x.dtype}{list(x.shape[1:])}" if x.ndim else str(np.asarray(raw(x)))
+        for name, x in _names.named_leaves(rows.batch, "batch/").items()
+    }
+
+
+class LocalBatch:
+    """Rows that only this process has. `DataParallel.local_batch` makes it.
+
+    It is false once every process has run out. Its first use, in a step or as a truth value,
+    asks the other processes how many rows they have, so all must use theirs in the same order.
+    """
+
+    def __init__(self, batch: Any, mesh: Mesh, spare: list[Rows]) -> None:
+        self._mesh = mesh
+        self._own = None if batch is None else Rows(batch, mesh)
+        self._spare = spare  # The latest real rows, which pad a process that has run out.
+
+    def __repr__(self) -> str:
+        return f"LocalBatch({self._own.size if self._own else 'no'} rows in this process)"
+
+    def __bool__(self) -> bool:
+        return self.rows is not None
+
+    @functools.cached_property
+    def rows(self) -> Rows | None:
+        size = self._own.size if self._own else 0
+        if self._own and size:
+            self._spare[:] = [self._own]
+        if not self._mesh.is_multi_process:
+            return self._own if size else None
+        facts = _common_facts(self._spare[0]) if self._spare else {}
+        reports = cluster.gather("local_batch", [size, zlib.crc32(repr(facts).encode())])
+        sizes = {rank: rows for rank, (rows, _) in enumerate(reports)}
+        if not any(sizes.values()):
+            return None
+        if len({digest for _, digest in reports}) > 1:
+            self._borrow_row(max(sizes, key=sizes.__getitem__), has_rows=bool(size))
+            cluster.require_same("the local batches", _common_facts(self._spare[0]))
+        return Rows(self._spare[0].batch, self._mesh, sizes)
+
+    def _borrow_row(self, lender: int, has_rows: bool) -> None:
+        """Gives a real row to processes that have none: zeros can give NaN even if masked."""
+
+        def encode(leaf: Any) -> str:
+            row = np.asarray(leaf)
+            data = base64.b64encode(row.tobytes()).decode()
+            return " ".join([data, row.dtype.name, *map(str, row.shape)])
+
+        def decode(text: str) -> np.ndarray:
+            data, dtype, *shape = text.split(" ")
+            row = np.frombuffer(base64.b64decode(data), jnp.dtype(dtype))
+            return row.reshape([int(size) for size in shape])
+
+        offer = None
+        if jax.process_index() == lender:
+            offer = jax.tree.map(encode, map_rows(lambda x: x[:1], self._spare[0].batch))
+        row = jax.tree.map(decode, cluster.gather("a row for padding", offer)[lender])
+        if not has_rows:
+            # This process's batches show their own container types, which JSON has lost.
+            known = self._own or next(iter(self._spare), None)
+            treedef = known.treedef if known else jax.tree.structure(row)
+            self._spare[:] = [Rows(treedef.unflatten(jax.tree.leaves(row)), self._mesh)]
