@@ -1,21 +1,33 @@
-"""A folder of checkpoints: which to keep, which to restore, and who waits for the disk."""
+"""`Checkpoints`: which checkpoint to read, and who waits for the disk."""
 
 import concurrent.futures
-import importlib
+import contextlib
+import functools
 import logging
+import math
 import os
-from collections.abc import Collection, Mapping
-from typing import Self
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self, TypeVar
 
 import jax
-import numpy as np
-from etils import epath
 
-from jaxdist import cluster, placement
-from jaxdist.checkpoints import _files as files
-from jaxdist.steps import TrainState, from_named, per_replica_names, to_named
+from jaxdist import cluster, steps
+from jaxdist.checkpoints import _directory, _keeping, _lock, _manifest, _reading, _writing
+from jaxdist.checkpoints._chunks import DamagedError, is_remote
+from jaxdist.checkpoints._directory import Draft, Entry
+from jaxdist.checkpoints._manifest import Score
+from jaxdist.checkpoints._writing import on_first
+from jaxdist.steps import TrainState
 
+_T = TypeVar("_T")
+Step = int | Literal["best"] | None
 _logger = logging.getLogger("jaxdist")
+
+# The states that `restore` returned, by directory and step, whichever object was asked.
+_restored: dict[tuple[str, int], weakref.ref[TrainState]] = {}
+_pruning = threading.Lock()  # Two objects of one process may save in one directory.
 
 
 class Checkpoints:
@@ -24,15 +36,18 @@ class Checkpoints:
     Inside a `with` block, `save` returns once the state is in host memory, and the files are
     written while training goes on. Outside one, it also waits for the files.
 
-    Every process calls every method, but only rank 0 touches `directory`. A checkpoint restores
-    on any number of devices and processes.
+    Every process calls every method. If all see `directory`, each writes and reads its own shards;
+    otherwise rank 0 does it for all. A checkpoint restores on any number of devices and processes.
 
     Args:
-        directory: A local path, or any other that Orbax takes. The first save creates it.
+        directory: A local path, or a `gs://`, `s3://` or `az://` URL. The first save creates it.
         keep: How many of the newest checkpoints to keep. None keeps all.
+        best: The name of a metric, such as `"eval/loss"`. The checkpoint with its best value is
+            kept too, and `step="best"` reads it.
+        best_mode: Whether the best value is the `"min"` or the `"max"`.
 
     Examples:
-        >>> import jaxdist, optax, tempfile
+        >>> import jaxdist, numpy as np, optax, tempfile
         >>> trainer = jaxdist.DataParallel(lambda w, x, key: (x - w) ** 2, optax.sgd(0.1))
         >>> with tempfile.TemporaryDirectory() as folder, Checkpoints(folder) as checkpoints:
         ...     state, _ = trainer.step(trainer.init(0.0), np.ones(8))
@@ -41,156 +56,315 @@ class Checkpoints:
         1
     """
 
-    def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        keep: int | None = 3,
+        *,
+        best: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+    ) -> None:
         if keep is not None and keep < 1:
             raise ValueError(f"keep is {keep}. Keep at least 1 checkpoint, or pass None for all.")
-        path = os.fspath(directory)
-        self.directory = epath.Path(path if "://" in path else os.path.abspath(path))
-        self.keep = keep
-        self._depth = 0  # Of `with` blocks.
+        if not isinstance(best, str | None):
+            raise TypeError(f"best is {best!r}. Pass the name of a metric, such as 'eval/loss'.")
+        if best_mode not in ("min", "max"):
+            raise ValueError(f"best_mode is {best_mode!r}. Pass 'min' or 'max'.")
+        self.directory = _directory.resolve(directory)
+        self.keep, self.best, self.best_mode = keep, best, best_mode
+        self._blocks: list[contextlib.ExitStack] = []  # What each open `with` block holds.
+        self._is_held = False
         self._pending: concurrent.futures.Future[None] | None = None
-        self._damaged: set[files.Entry] = set()
+        self._damaged: dict[Entry, str | None] = {}  # With the array at fault.
+        self._seen: set[Entry] | None = None  # What process 0 last found in the directory.
 
     def __repr__(self) -> str:
-        return f"Checkpoints({str(self.directory)!r}, keep={self.keep})"
+        best = f", best={self.best!r}, best_mode={self.best_mode!r}" if self.best else ""
+        return f"Checkpoints({str(self.directory)!r}, keep={self.keep}{best})"
 
     def __enter__(self) -> Self:
-        self._depth += 1
+        self._blocks.append(contextlib.ExitStack())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._depth -= 1
-        if kind is None:
-            self.wait()
-            return
-        try:
-            self._finish_write()  # Without the other ranks, which may never get here.
-        except OSError as error:
-            _logger.error("%s", error)
+        with self._blocks.pop():
+            if kind is None:
+                self.wait()
+            elif kind is not cluster.SecondKeyboardInterrupt:
+                try:
+                    self.wait()
+                except OSError as error:
+                    _logger.error("%s", error)
 
     def wait(self) -> None:
         """Waits until the last `save` is on disk. Raises OSError if it could not be written."""
-        placement.on_rank_zero("writing a checkpoint", self._finish_write)
+        if self._pending is not None:
+            self._pending.exception()  # If this wait is interrupted, the write is still pending.
+            pending, self._pending = self._pending, None
+            pending.result()
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, in order. It does not check their bytes."""
         self.wait()
-        return placement.on_rank_zero(
-            "listing checkpoints",
-            lambda: sorted({entry.step for entry in files.entries(self.directory)}),
-        )
+        return on_first("listing checkpoints", self._steps)
 
-    def save(self, state: TrainState) -> None:
+    def scores(self) -> dict[int, float]:
+        """Returns the value of the metric `best` for each kept step that has one, best first."""
+        self.wait()
+        pairs = on_first("listing scores", lambda: [(e.step, s.value) for e, s in self._ranking()])
+        return {step: dict(reversed(pairs))[step] for step, _ in pairs}
+
+    def save(
+        self, state: TrainState, metrics: Mapping[str, Any] | None = None, *, position: Any = None
+    ) -> None:
         """Saves `state` as `state.step`, and then removes all but `keep` checkpoints up to it.
 
+        Args:
+            state: It may be donated as soon as this returns.
+            metrics: If these hold the metric `best`, the checkpoint competes with its value.
+            position: This process's place in its data, as a JSON value. `positions` returns it.
+
         Raises:
+            FloatingPointError: If an array that was finite at `init` no longer is.
+            BlockingIOError: If another job is saving in the directory.
             OSError: If an earlier save, or outside a `with` block this one, could not be written.
         """
+        steps.live_buffers(state)
         cluster.require_same("the checkpoint to save", {"step": str(state.step)})
         self.wait()
-        placement.on_rank_zero("preparing a checkpoint", self._prepare)
-        arrays = placement.collect(to_named(state))
-        if jax.process_index() == 0:
-            executor = concurrent.futures.ThreadPoolExecutor(1, "jaxdist-checkpoint")
-            per_replica = per_replica_names(state)
-            self._pending = executor.submit(self._write, state.step, arrays, per_replica)
-            executor.shutdown(wait=False)
-        if not self._depth:
+        steps.require_finite(state, f"It is not saved, and {self.directory} is unchanged.")
+        score = self._score(metrics)
+        facts = {
+            "step": state.step,
+            "per_replica": sorted(steps.per_replica_names(state)),
+            "score": score._asdict() if score else None,
+        }
+        with contextlib.ExitStack() as held:
+            draft, earlier = self._begin(state.step, held)
+            parts = steps.to_parts(state, only_first=not _writing.is_shared(draft))
+            snapshot = _writing.Snapshot(parts, steps.frozen_names(state), earlier, facts, position)
+            self._pending = done = concurrent.futures.Future[None]()
+            job = functools.partial(self._write, draft, [snapshot], held.pop_all(), done)
+            threading.Thread(target=job, name="jaxdist_checkpoint", daemon=True).start()
+        del parts, snapshot
+        if not self._blocks:
             self.wait()
 
-    def restore(self, state: TrainState, step: int | None = None) -> TrainState:
+    def restore(self, state: TrainState, step: Step = None) -> TrainState:
         """Returns the newest intact checkpoint, warning of each damaged one that it skips.
 
         Args:
             state: A state of the same model, optimizer and strategy, such as `trainer.init` gives.
                 It says where the arrays go, and stays usable.
-            step: Restore this step and no other.
+            step: Restore this step and no other, or the `"best"`.
 
         Raises:
             FileNotFoundError: If there is no checkpoint, or no intact one.
+            OSError: If the system fails to read one. That checkpoint is not skipped.
             ValueError: If the checkpoint does not fit `state`. It names the arrays that differ.
         """
-        self.wait()
-        arrays: dict[str, np.ndarray] = {}
-        path = placement.on_rank_zero("reading a checkpoint", lambda: self._read(step, into=arrays))
-        everywhere = placement.broadcast(arrays)
-        try:
-            return from_named(state, everywhere)
-        except ValueError as error:
-            raise ValueError(f"Cannot restore {path}. {error}") from None
+        restored = self._restore(state, step)
+        _restored[self._identity(), restored.step] = weakref.ref(restored)
+        return restored
 
     def resume(self, state: TrainState) -> TrainState:
         """Like `restore`, but returns `state` itself if nothing has been saved yet.
 
         If there are checkpoints but none is intact, it raises and never starts afresh.
         """
-        return self.restore(state) if self.steps() else state
+        return self.restore(state) if self._has_any() else state
 
-    def _finish_write(self) -> None:
-        if self._pending is not None:
-            self._pending.exception()  # If this wait is interrupted, the write is still pending.
-            pending, self._pending = self._pending, None
-            pending.result()
+    def model(self, like: Any = None, step: Step = None) -> Any:
+        """Returns the weights alone. It needs no trainer, and leaves the optimizer's state unread.
 
-    def _prepare(self) -> None:
-        importlib.import_module("orbax.checkpoint")  # Imports on two threads can deadlock.
-        self.directory.mkdir(parents=True, exist_ok=True)
+        Under a local strategy they are the mean of the replicas.
+
+        Args:
+            like: The kind of model to return. It may be abstract, as `nnx.eval_shape` gives it.
+                Without it, the result is a dict of NumPy arrays under their dotted names.
+            step: As for `restore`.
+        """
+        build = _reading.weights if like is None else functools.partial(_reading.model_like, like)
+        return self._load(step, steps.MODEL, build)
+
+    def positions(self, step: int) -> list[Any]:
+        """Returns the `position` that each process passed to `save`, by `jax.process_index()`."""
+
+        def read() -> list[Any]:
+            for entry in self._candidates(step):
+                with contextlib.suppress(DamagedError):
+                    manifest = _manifest.read(self.directory / entry.name)
+                    if entry not in self._damaged:
+                        return manifest.contents.get("positions", [])
+            return []
+
+        self.wait()
+        return on_first("reading the data's position", read)
+
+    def rollback(self, step: int | Literal["best"]) -> None:
+        """Sets the checkpoints after `step` aside, so that the next run resumes from that step.
+
+        Nothing is deleted: a folder `30` becomes `30.rolled-back`. Rename it to undo that.
+
+        Raises:
+            FileNotFoundError: If `step` has no checkpoint.
+            BlockingIOError: If another job is saving in the directory.
+        """
+
+        def set_aside() -> None:
+            target = self._candidates(step)[0]
+            with self._locked():
+                for entry in reversed(_directory.entries(self.directory)):
+                    if entry > target:
+                        _directory.set_aside(self.directory, entry, "rolled-back")
+
+        self.wait()
+        on_first("rolling back", set_aside)
+
+    def _identity(self) -> str:
+        path = self.directory
+        return str(path) if is_remote(path) else os.path.realpath(path)
+
+    def _was_restored(self, state: TrainState) -> bool:
+        """The step is proof enough, and outlives a change of the weights. Any state has step 0."""
+        found = _restored.get((self._identity(), state.step))
+        return found is not None and (state.step > 0 or found() is state)
+
+    def _steps(self) -> list[int]:
+        return sorted({entry.step for entry in _directory.entries(self.directory)})
+
+    def _has_any(self) -> bool:
+        if self.steps():
+            return True
+        if jax.process_index() == 0 and _directory.entries(self.directory, owner="orbax"):
+            _logger.warning(
+                "%s holds checkpoints of another program. They are neither resumed nor removed.",
+                self.directory,
+            )
+        return False
+
+    def _score(self, metrics: Mapping[str, Any] | None) -> Score | None:
+        if self.best is None or self.best not in (metrics := metrics or {}):
+            return None
+        value = float(metrics[self.best])
+        return Score(self.best, self.best_mode, value) if math.isfinite(value) else None
+
+    def _ranking(self) -> list[tuple[Entry, Score]]:
+        """Without `best`, it ranks by the metric of the newest checkpoint that has one."""
+        if not (scored := _keeping.scores(self.directory)):
+            return []
+        criterion = (self.best, self.best_mode) if self.best else scored[max(scored)][:2]
+        return [(entry, scored[entry]) for entry in _keeping.ranking(scored, *criterion)]
+
+    def _candidates(self, step: Step) -> list[Entry]:
+        """Returns the checkpoints that can serve as `step`, in the order to try them."""
+        entries = _directory.entries(self.directory)
+        self._seen = set(entries)
+        if not entries:
+            raise FileNotFoundError(f"{self.directory} has no checkpoint.")
+        if step == "best":
+            found = [entry for entry, _ in self._ranking()]
+            lack = "with a score. Pass best= to Checkpoints, and that metric to `save`"
+        else:
+            found = [entry for entry in reversed(entries) if step in (None, entry.step)]
+            lack = f"of step {step!r}. It has steps {self._steps()}"
+        if not found:
+            raise FileNotFoundError(f"{self.directory} has no checkpoint {lack}.")
+        return found
+
+    def _restore(self, state: TrainState, step: Step) -> TrainState:
+        if not isinstance(state, TrainState):
+            raise TypeError(
+                f"Expected a TrainState, not a {type(state).__name__}. Pass `trainer.init(model)`, "
+                "or call `model` for the weights alone."
+            )
+        return self._load(step, "", functools.partial(_reading.state_like, state))
+
+    def _load(self, step: Step, prefix: str, build: Callable[[_reading.Source], _T]) -> _T:
+        self.wait()
+        problems: dict[Entry, str] = {}
+
+        def choose() -> Entry | None:  # It lists anew, since a running job may have moved on.
+            return next((entry for entry in self._candidates(step) if entry not in problems), None)
+
+        while chosen := on_first("choosing a checkpoint", choose):
+            entry = Entry(*chosen)
+            folder = self.directory / entry.name
+            try:
+                result = _reading.load(folder, prefix, build)
+            except DamagedError as error:
+                self._damaged[entry] = error.array
+                problems[entry] = f"{folder} is damaged: {error}."
+                continue
+            except ValueError as error:
+                raise ValueError(f"Cannot restore {folder}. {error}") from None
+            for problem in problems.values() if jax.process_index() == 0 else ():
+                _logger.warning("%s Restoring step %d instead.", problem, entry.step)
+            return result
+        advice = "To start afresh, move them away." if step is None else "Restore another step."
+        raise FileNotFoundError(" ".join(["No checkpoint is intact.", *problems.values(), advice]))
+
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        if not is_remote(self.directory):
+            self.directory.mkdir(parents=True, exist_ok=True)
+        return _lock.held(
+            self.directory, self, lambda: _directory.remove_unfinished(self.directory)
+        )
+
+    def _begin(self, step: int, held: contextlib.ExitStack) -> tuple[Draft, Entry | None]:
+        """Takes the directory, until `held` and any `with` block end, and starts a checkpoint.
+
+        Returns:
+            The draft, and the newest checkpoint so far.
+        """
+
+        def begin() -> tuple[Entry, str, Entry | None]:
+            self._refuse_new_strangers()
+            held.enter_context(self._locked())
+            if self._blocks and not self._is_held:
+                self._blocks[-1].enter_context(self._locked())
+                self._blocks[-1].callback(setattr, self, "_is_held", False)
+                self._is_held = True
+            for entry, array in self._damaged.items():
+                folder = self.directory / entry.name
+                if folder.exists() and (problem := _reading.find_damage(folder, array)):
+                    _keeping.set_aside_damaged(self.directory, entry, problem)
+            self._seen = set(_directory.entries(self.directory))
+            _, entry, token = Draft.begin(self.directory, step)
+            return entry, token, max(self._seen, default=None)
+
+        entry, token, earlier = on_first("preparing a checkpoint", begin)
+        self._damaged.clear()
+        return Draft(self.directory, Entry(*entry), token), Entry(*earlier) if earlier else None
+
+    def _refuse_new_strangers(self) -> None:
+        """Finds a second job where no lock did: between saves, or on a store without locks."""
+        if self._seen is not None:
+            for entry in set(_directory.entries(self.directory)) - self._seen:
+                with contextlib.suppress(DamagedError):
+                    manifest = _manifest.read(self.directory / entry.name)
+                    if manifest.contents.get("job") != _writing.this_job():
+                        raise _lock.in_use(self.directory)
 
     def _write(
-        self, step: int, arrays: Mapping[str, np.ndarray], per_replica: Collection[str]
+        self,
+        draft: Draft,
+        snapshot: list[_writing.Snapshot],  # Taken out, to be freed before `done` is.
+        held: contextlib.ExitStack,
+        done: concurrent.futures.Future[None],
     ) -> None:
+        def prune() -> None:
+            with _pruning:
+                _keeping.prune(self.directory, draft.entry, self.keep)
+
         try:
-            files.remove_unfinished(self.directory)
-            self._remove([entry for entry in self._damaged if entry.step == step])
-            others = files.entries(self.directory)
-            taken = [entry.generation for entry in others if entry.step == step]
-            new = files.Entry(step, max(taken, default=-1) + 1)
-            files.write(self.directory / new.name, arrays, per_replica)
-            self._damaged.discard(new)
-            self._prune(new, others)
-        except Exception as error:  # Orbax reports a full disk as a ValueError.
-            raise OSError(f"Could not save step {step} in {self.directory}: {error}") from error
-
-    def _prune(self, new: files.Entry, others: list[files.Entry]) -> None:
-        sound = [entry for entry in others if entry not in self._damaged]
-        earlier = [entry for entry in sound if entry.step < new.step]
-        kept = earlier[::-1][: self.keep and self.keep - 1]
-        self._remove([entry for entry in others if entry < new and entry not in kept])
-        if sound and sound[-1] > new:
-            _logger.warning(
-                "Saved step %d, but `resume` will take the later checkpoint %s. If that belongs "
-                "to another run, remove it or save to another directory.",
-                new.step,
-                self.directory / sound[-1].name,
+            with held:
+                _writing.write(draft, snapshot.pop(), then=prune)
+        except Exception as error:
+            failure = OSError(
+                f"Could not save step {draft.entry.step} in {self.directory}: {error}"
             )
-
-    def _remove(self, entries: list[files.Entry]) -> None:
-        for entry in entries:
-            path = self.directory / entry.name
-            if path.exists() and files.is_checkpoint(path):
-                path.rmtree()
-
-    def _read(self, step: int | None, into: dict[str, np.ndarray]) -> str:
-        """Fills `into` from the newest intact checkpoint, and returns its path."""
-        entries = files.entries(self.directory)
-        candidates = [entry for entry in reversed(entries) if step in (None, entry.step)]
-        if not candidates:
-            saved = sorted({entry.step for entry in entries})
-            raise FileNotFoundError(
-                f"{self.directory} has no checkpoint"
-                + (f" of step {step}. It has steps {saved}." if saved else ".")
-            )
-        problems = []
-        for entry in candidates:
-            path = self.directory / entry.name
-            try:
-                into.update(files.read(path))
-            except files.DamagedError as error:
-                self._damaged.add(entry)
-                problems.append(f"{path} is damaged: {error}.")
-                continue
-            for problem in problems:
-                _logger.warning("%s Restoring step %d instead.", problem, entry.step)
-            return str(path)
-        advice = "Restore another step." if step is not None else "To start afresh, remove them."
-        raise FileNotFoundError(" ".join(["No checkpoint is intact.", *problems, advice]))
+            failure.__cause__, failure.errno = error, getattr(error, "errno", None)
+            done.set_exception(failure)
+        else:
+            done.set_result(None)

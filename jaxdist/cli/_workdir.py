@@ -65,7 +65,7 @@ def _check(workdir: pathlib.Path, settings: Mapping[str, Any]) -> None:
     shared = [name for name in settings if name in saved]
     differences = [_difference(n, saved[n], settings[n]) for n in shared if saved[n] != settings[n]]
     # A run that failed before it saved anything may be tried again with other flags.
-    if differences and (any(workdir.glob(f"{CHECKPOINTS}/*")) or (workdir / MODEL).exists()):
+    if differences and (any(workdir.glob(f"{CHECKPOINTS}/[0-9]*")) or (workdir / MODEL).exists()):
         raise ValueError(
             f"{workdir} holds a run with another configuration: {'; '.join(differences)}. To "
             f"continue it, pass its flags, which {CONFIG} lists. Otherwise {_ELSEWHERE}"

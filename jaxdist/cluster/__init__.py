@@ -3,21 +3,28 @@
 Everything here also works, and costs next to nothing, in a job of one process.
 """
 
+from jaxdist.cluster._everywhere import all_arrive, everywhere, keeping_the_blame
 from jaxdist.cluster._gather import barrier, gather, require_same
 from jaxdist.cluster._initialize import initialize
-from jaxdist.cluster._sigterm import stop_on_sigterm
+from jaxdist.cluster._sigterm import SecondKeyboardInterrupt, Stop, stop_on_signals, stop_on_sigterm
 from jaxdist.cluster._spec import ClusterSpec
 from jaxdist.cluster.health import busy, checked_timeout, launch_collective, name_ranks
 
 __all__ = [
     "ClusterSpec",
+    "SecondKeyboardInterrupt",
+    "Stop",
+    "all_arrive",
     "barrier",
     "busy",
     "checked_timeout",
+    "everywhere",
     "gather",
     "initialize",
+    "keeping_the_blame",
     "launch_collective",
     "name_ranks",
     "require_same",
+    "stop_on_signals",
     "stop_on_sigterm",
 ]

@@ -1,18 +1,29 @@
 """What `fit` shows and writes: a progress bar, metrics.jsonl and TensorBoard events."""
 
 import contextlib
+import functools
 import json
 import math
 import os
 import pathlib
+import re
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-Record = Mapping[str, float]  # "step", and metrics by name.
+Record = Mapping[str, Any]  # "step", and metrics by name.
 
 
-def _drop_after(path: pathlib.Path, step: int) -> None:
-    """Cuts off the records of steps that are about to be taken again, and a half-written one."""
+def local_folder(logdir: str | os.PathLike[str]) -> pathlib.Path:
+    path = os.fspath(logdir)
+    if re.match(r"\w+://|(gs|s3|az):/", path):  # `pathlib` drops the second slash.
+        raise ValueError(f"logdir is {path!r}, but logs need a local folder. Pass one, or on_log=.")
+    return pathlib.Path(path).expanduser().absolute()
+
+
+def _set_aside_after(path: pathlib.Path, step: int) -> None:
+    """Moves the records of steps that are being taken again to a file beside `path`."""
     with path.open("r+b") as file:
         size = 0
         for line in file:
@@ -22,38 +33,57 @@ def _drop_after(path: pathlib.Path, step: int) -> None:
             except (ValueError, KeyError, TypeError):
                 pass  # A line that someone else wrote stays.
             size += len(line)
-        file.truncate(size)
+        file.seek(size)
+        if later := file.read():
+            with path.with_name("metrics.superseded.jsonl").open("ab") as backup:
+                backup.write(later.removesuffix(b"\n") + b"\n")
+            file.truncate(size)
 
 
 @contextlib.contextmanager
-def log_files(logdir: str | os.PathLike[str], start: int) -> Iterator[Callable[[Record], None]]:
+def log_files(folder: pathlib.Path, start: int) -> Iterator[Callable[[Record], None]]:
     """Yields a function that appends a record to the logs of a run now at step `start`."""
     import tensorboardX
 
-    path = pathlib.Path(logdir, "metrics.jsonl")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch()
-    _drop_after(path, start)
-    # The file's name holds the time in seconds, which two runs can share.
-    events = tensorboardX.SummaryWriter(
-        str(path.parent.absolute()), purge_step=start + 1, filename_suffix=f".{start}"
-    )
-    with events, path.open("a", encoding="utf-8") as lines:
+    path = folder / "metrics.jsonl"
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        lines = stack.enter_context(path.open("a", encoding="utf-8"))
+
+        @functools.cache
+        def begin() -> tensorboardX.SummaryWriter:  # A run without a record supersedes nothing.
+            _set_aside_after(path, start)
+            # The file's name holds the time in seconds, which two runs can share.
+            suffix = f".{start}.{uuid.uuid4().hex[:8]}"
+            writer = tensorboardX.SummaryWriter(
+                str(folder), purge_step=start + 1, filename_suffix=suffix
+            )
+            return stack.enter_context(writer)
 
         def write(record: Record) -> None:
-            strict = {name: v if math.isfinite(v) else None for name, v in record.items()}
-            print(json.dumps(strict), file=lines, flush=True)
-            for name, value in record.items():
-                if name != "step" and math.isfinite(value):
+            events = begin()
+            plain = {name: _plain(value) for name, value in record.items()}
+            print(json.dumps(plain, default=str), file=lines, flush=True)
+            for name, value in plain.items():
+                if name != "step" and isinstance(value, int | float):
                     events.add_scalar(name, value, record["step"])
             events.flush()
 
         yield write
 
 
+def _plain(value: Any) -> Any:
+    """Returns strict JSON for a value, which may be an array that `on_eval` has added."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def say(line: str) -> None:
     """Writes a line where the progress bar goes."""
-    print(line, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # After SIGHUP or Ctrl-C, the terminal or pipe may be gone.
+        print(line, file=sys.stderr, flush=True)
 
 
 class _Lines:

@@ -1,84 +1,155 @@
 """Reads the metrics of training steps without making the devices wait."""
 
 import collections
+import concurrent.futures
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-ADVICE = "Lower the learning rate, clip the gradients, or look for NaN in the data."
+from jaxdist import cluster
+from jaxdist.steps import NON_FINITE_ADVICE
+
+_T = TypeVar("_T")
+Readings = dict[str, tuple[float, float]]  # One step's metrics, each with its weight.
 
 # Metrics are read this many steps late, so the devices always have work queued. A fixed lag, unlike
 # polling, makes all ranks find a NaN at the same step.
 _LAG = 4
+_MOST_UNSHARED = 100  # Steps whose metrics a process keeps to itself under a local strategy.
 
 
 class _Mark(NamedTuple):
-    rows: int
-    seconds: float
+    rows: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
 
 
 class Meter:
-    """Checks each step's loss, shows it, and averages the metrics between log records."""
+    """Checks each step's loss, shows it, and averages the metrics between log records.
+
+    Args:
+        check_finite: Whether a loss that is not finite raises.
+        are_local: Whether a step's metrics cover only this process's rows.
+        show: Called with each step's number and loss, and the rows per second.
+    """
 
     def __init__(
-        self, check_finite: bool, show: Callable[[int, float, float], None] | None
+        self, check_finite: bool, are_local: bool, show: Callable[[int, float, float], None] | None
     ) -> None:
-        self._check_finite, self._show = check_finite, show
-        self._unread: collections.deque[tuple[int, Mapping[str, jax.Array]]] = collections.deque()
-        self._sums: dict[str, float] = collections.defaultdict(float)
-        self._steps = 0  # In `_sums`.
-        self._rows = 0
-        self._origin = time.perf_counter()
-        self._recorded = _Mark(0, 0.0)
+        self._check_finite, self._are_local, self._show = check_finite, are_local, show
+        self._unread: collections.deque[tuple[int, Mapping[str, Any], Any]] = collections.deque()
+        self._unshared: list[tuple[int, Readings]] = []
+        self._values: dict[str, list[float]] = {}  # The sum and the count, since the last record.
+        self._learning_rate: Any = None
+        self._rows, self._waited, self._origin = 0, 0.0, time.perf_counter()
+        self._recorded = _Mark()
         self._compiled: _Mark | None = None  # After the first step.
+        self._loader_is_slow = False
+        self._failure: str | None = None
+        self._timer = concurrent.futures.ThreadPoolExecutor(1, "jaxdist_timer")
 
-    def add(self, step: int, rows: int, metrics: Mapping[str, jax.Array]) -> None:
-        self._unread.append((step, metrics))
+    def add(self, step: int, rows: int, metrics: Mapping[str, jax.Array], details: Any) -> None:
+        self._unread.append((step, metrics, details))
         self._rows += rows
         self._compiled = self._compiled or self._now()
         self._read(leave=_LAG)
+        if len(self._unshared) >= (_MOST_UNSHARED if self._are_local else 1):
+            self._count()
+
+    def loading(self, load: Callable[[], _T]) -> _T:
+        """Returns `load()`, and counts the part of its time in which the devices had no work."""
+        loss = self._unread[-1][1]["loss"] if self._unread else None
+        start, finish = time.perf_counter(), None
+        if loss is not None and self._loader_is_slow and not loss.is_ready():
+            finish = self._timer.submit(_time_when_ready, loss)
+        result = load()
+        end = time.perf_counter()
+        self._loader_is_slow = end - start > 1e-3
+        if loss is None or loss.is_ready():
+            self._waited += max(end - (finish.result() if finish else start), 0.0)
+        return result
+
+    def check(self) -> None:
+        """Waits for all steps so far, and checks their losses. Every process calls it."""
+        self._read()
+        self._count()
 
     def take_means(self) -> dict[str, float]:
         """Returns the means since the last call, or nothing if there was no step."""
-        self._read()
-        if not self._steps:
+        self.check()
+        if not self._values:
             return {}
-        means = {name: total / self._steps for name, total in self._sums.items()}
-        means["rows_per_second"] = self._speed_since(self._recorded)
-        self._sums.clear()
-        self._steps, self._recorded = 0, self._now()
-        return means
+        means = {name: total / n if n else math.nan for name, (total, n) in self._values.items()}
+        now, then = self._now(), self._recorded
+        own = {"rows_per_second": self._speed_since(then)}
+        own["data_wait"] = min(
+            (now.waited - then.waited) / max(now.seconds - then.seconds, 1e-9), 1
+        )
+        if self._learning_rate is not None:
+            own["learning_rate"] = _number(self._learning_rate)
+        self._values, self._recorded = {}, now
+        return means | {name: value for name, value in own.items() if name not in means}
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Checks all steps so far, and keeps the time of the block out of the speed."""
-        self._read()
-        start = time.perf_counter()
-        yield
-        self._origin += time.perf_counter() - start
+    def pause(self) -> contextlib.ExitStack:
+        """Checks all steps so far. The time of the `with` block does not count in the speed."""
+        self.check()
+        stack, start = contextlib.ExitStack(), time.perf_counter()
+        stack.callback(lambda: setattr(self, "_origin", self._origin + time.perf_counter() - start))
+        return stack
 
     def _read(self, leave: int = 0) -> None:
         while len(self._unread) > leave:
-            step, metrics = self._unread.popleft()
-            values = {name: float(np.asarray(value)) for name, value in metrics.items()}
-            if self._check_finite and not math.isfinite(values["loss"]):
-                jax.block_until_ready(list(self._unread))  # Peers need this rank to finish those.
-                raise FloatingPointError(f"The loss is {values['loss']} at step {step}. {ADVICE}")
-            for name, value in values.items():
-                self._sums[name] += value
-            self._steps += 1
+            step, metrics, details = self._unread.popleft()
+            counts = not (details.overflowed is not None and _number(details.overflowed))
+            weights = {name: counts * _number(w) for name, w in details.weights.items()}
+            readings = {n: (_number(v), weights.get(n, counts)) for n, v in metrics.items()}
+            loss, weight = readings["loss"]
+            if details.gradient_norm is not None:
+                readings.setdefault("gradient_norm", (_number(details.gradient_norm), weight))
+            self._unshared.append((step, readings))
+            self._learning_rate = details.learning_rate
             if self._show:
                 speed = self._speed_since(self._compiled or self._recorded)
-                self._show(step, values["loss"], speed or self._speed_since(self._recorded))
+                self._show(step, loss, speed or self._speed_since(self._recorded))
+
+    def _count(self) -> None:
+        """Adds each step that has a weight to the means, with its value over the whole job."""
+        own, self._unshared = self._unshared, []
+        everyone = cluster.gather("metrics", own) if self._are_local and own else [own]
+        for same_step in zip(*everyone, strict=True):
+            step, names = same_step[0]
+            for name in names:
+                pairs = [readings[name] for _, readings in same_step if readings[name][1]]
+                sums = self._values.setdefault(name, [0.0, 0])
+                if not pairs:
+                    continue
+                value = pairs[0][0]
+                if pairs[1:] and (total := sum(weight for _, weight in pairs)):
+                    value = sum(value * weight for value, weight in pairs) / total
+                if name == "loss" and self._check_finite and not math.isfinite(value):
+                    self._failure = self._failure or f"The loss is {value} at step {step}."
+                sums[:] = sums[0] + value, sums[1] + 1
+        if self._failure:
+            jax.block_until_ready([m for _, m, _ in self._unread])  # Peers need this rank there.
+            raise FloatingPointError(f"{self._failure} {NON_FINITE_ADVICE}")
 
     def _now(self) -> _Mark:
-        return _Mark(self._rows, time.perf_counter() - self._origin)
+        return _Mark(self._rows, time.perf_counter() - self._origin, self._waited)
 
     def _speed_since(self, mark: _Mark) -> float:
         now = self._now()
         return (now.rows - mark.rows) / max(now.seconds - mark.seconds, 1e-9)
+
+
+def _number(value: Any) -> float:
+    return float(np.asarray(value))
+
+
+def _time_when_ready(array: jax.Array) -> float:
+    array.block_until_ready()
+    return time.perf_counter()

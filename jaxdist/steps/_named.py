@@ -1,4 +1,4 @@
-"""A training state as global arrays by name, which is how checkpoints see it."""
+"""A training state as global arrays by name."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxdist import placement
 from jaxdist.placement import SPLIT, WHOLE
-from jaxdist.steps._state import TrainState, live_buffers, mean_of_replicas
+from jaxdist.steps._from_parts import Request, from_parts
+from jaxdist.steps._state import TrainState, live_buffers
 from jaxdist.steps.packing import Layout, Placement
 
 
@@ -45,36 +46,11 @@ def to_named(state: TrainState) -> dict[str, jax.Array]:
 
 
 def from_named(template: TrainState, arrays: Mapping[str, np.ndarray]) -> TrainState:
-    """Undoes `to_named`, for a state like `template`. Every process passes the whole arrays.
+    """Undoes `to_named`, for a state like `template`. Every process passes the whole arrays."""
+    whole = {name: np.asarray(array) for name, array in arrays.items()}
 
-    If the number of replicas differs, each replica starts from the mean of the stored ones.
-    """
-    layout, size = template._layout, template._layout.mesh.size
-    own = set(per_replica_names(template))
-    problems = [f"{name!r} is not in this state" for name in arrays if name not in layout.entries]
-    fitted = {}
-    for name, entry in layout.entries.items():
-        if name not in arrays:
-            problems.append(f"{name!r} is missing")
-            continue
-        array = np.asarray(arrays[name])
-        lead = (array.shape[:1] or (size,)) if name in own else ()
-        if (array.shape, array.dtype) != ((*lead, *entry.shape), entry.dtype):
-            problems.append(
-                f"{name!r} is {array.dtype}{list(array.shape)}, not "
-                f"{entry.dtype}{list(entry.shape)}{' for each replica' if lead else ''}"
-            )
-        elif lead and lead != (size,):
-            array = np.broadcast_to(mean_of_replicas(array), (size, *entry.shape))
-        fitted[name] = array
-    if problems:
-        more = f" (and {len(problems) - 5} more)" if len(problems) > 5 else ""
-        raise ValueError(
-            f"The stored arrays do not fit this state: {'; '.join(problems[:5])}{more}. Use the "
-            "model, optimizer and strategy that they were saved with."
-        )
-    buffers = [
-        placement.place(buffer.join(fitted, size, np), layout.sharding(buffer.spec))
-        for buffer in layout.buffers
-    ]
-    return TrainState(layout, buffers, int(fitted["step"]))
+    def read(requests: Sequence[Request]) -> None:
+        for name, box, out in requests:
+            out[...] = whole[name][box]
+
+    return from_parts(template, whole, read)

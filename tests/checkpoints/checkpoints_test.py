@@ -1,53 +1,25 @@
 import json
-import logging
 import pathlib
+import shutil
 import threading
 from unittest import mock
 
+import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
+import pytest
 from absl.testing import parameterized
+from etils import epath
 from flax import nnx
 
 import jaxdist
-from jaxdist import steps
-from jaxdist.checkpoints import _files
-from tests.cluster import jobs
+from jaxdist.checkpoints import _chunks, _writing
+from tests.checkpoints import runs
+from tests.checkpoints.runs import contents, flip_a_bit, new_model, new_trainer, train
 
-FORMAT_1 = pathlib.Path(__file__).parent / "data" / "checkpoint_format_1"
-
-
-def loss_fn(model, x, key):
-    return jnp.sum(jnp.tanh(x @ model["w"] - 1) ** 2, axis=-1)
-
-
-def new_model():
-    return {"w": np.random.default_rng(0).normal(size=(8, 6)).astype(np.float32)}
-
-
-def new_trainer(strategy=None, replicas=2, loss=loss_fn, **options):
-    return jaxdist.DataParallel(
-        loss, optax.adam(0.05), strategy, replicas=jaxdist.Replicas(replicas), **options
-    )
-
-
-def train(trainer, state, until):
-    while state.step < until:
-        x = np.random.default_rng(state.step).normal(size=(8, 8)).astype(np.float32)
-        state, _ = trainer.step(state, x)
-    return state
-
-
-def contents(state):
-    arrays = jax.device_get(steps.to_named(state))
-    return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
-
-
-def data_file(folder):
-    return max(folder.glob("ocdbt.*/d/*"), key=lambda path: path.stat().st_size)
+DATA = pathlib.Path(__file__).parent / "data"
 
 
 class Tied(nnx.Module):
@@ -62,30 +34,8 @@ class Tied(nnx.Module):
         return self.second(self.dropout(self.norm(self.first(x))))
 
 
-class CheckpointsTest(parameterized.TestCase):
-    @classmethod
-    def setUpClass(cls):
-        super().setUpClass()
-        cls.trainer = new_trainer()
-
-    def setUp(self):
-        super().setUp()
-        self.folder = pathlib.Path(self.create_tempdir()) / "checkpoints"
-        self.fresh = self.trainer.init(new_model())
-
-    def save(self, *steps, keep=3):
-        """Returns the contents of the states that it saved, by step."""
-        saved, state = {}, self.trainer.init(new_model())
-        with jaxdist.Checkpoints(self.folder, keep) as checkpoints:
-            for step in steps:
-                state = train(self.trainer, state, step)
-                saved[step] = contents(state)
-                checkpoints.save(state)
-        return saved
-
-    def listing(self):
-        return sorted(path.name for path in self.folder.iterdir())
-
+class CheckpointsTest(runs.TestCase):
+    @pytest.mark.slow
     @parameterized.named_parameters(
         ("all_reduce", jaxdist.GradAllReduce(wire_dtype="bfloat16")),
         ("local_sgd", jaxdist.LocalSGD(3, warmup_steps=4)),
@@ -106,17 +56,28 @@ class CheckpointsTest(parameterized.TestCase):
         model = trainer.model(resumed)
         self.assertIs(model.first.kernel, model.second.kernel)
 
-    def test_a_sharded_optimizer_restores_on_fewer_replicas(self):
-        trainer = new_trainer(replicas=4, shard_optimizer=True)
-        jaxdist.Checkpoints(self.folder).save(train(trainer, trainer.init(new_model()), 3))
-        expected = self.trainer.model(train(self.trainer, self.fresh, 4))["w"]
-        for replicas in (2, 1):
-            other = new_trainer(replicas=replicas, shard_optimizer=True)
-            state = jaxdist.Checkpoints(self.folder).restore(other.init(new_model()))
-            self.assertEqual(state.step, 3)
-            np.testing.assert_allclose(
-                other.model(train(other, state, 4))["w"], expected, atol=1e-5
-            )
+    def read_with_orbax(self, step):
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            arrays = checkpointer.restore(self.folder / str(step))
+        return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
+
+    @pytest.mark.slow
+    @parameterized.parameters((4, 3), (3, 8), (2, 1))
+    def test_sharded_arrays_of_odd_shapes_move_between_device_counts(self, before, after):
+        self.enter_context(mock.patch.object(_chunks, "_CHUNK_BYTES", 3000))
+        random = np.random.default_rng(before)
+        shapes = [(), (5,), (2, 3, 7), (264, 257), (263, 5, 53)]
+        model = [random.normal(size=shape).astype(np.float32) for shape in shapes]
+
+        def loss(model, x, key):
+            return x[:, 0] * sum((w**3).sum() for w in model)
+
+        first, second = (new_trainer(None, n, loss, shard_optimizer=True) for n in (before, after))
+        state = train(first, first.init(model), 1)
+        jaxdist.Checkpoints(self.folder).save(state)
+        self.assertEqual(self.read_with_orbax(1), contents(state))
+        restored = jaxdist.Checkpoints(self.folder).restore(second.init(model))
+        self.assertEqual(contents(restored), contents(state))
 
     def test_local_replicas_restore_on_another_count_as_their_mean(self):
         four, three = (new_trainer(jaxdist.LocalSGD(10), replicas=n) for n in (4, 3))
@@ -125,8 +86,14 @@ class CheckpointsTest(parameterized.TestCase):
         restored = jaxdist.Checkpoints(self.folder).restore(three.init(new_model()))
         expected = four.model(four.synchronize(state))["w"]
         np.testing.assert_allclose(three.model(restored)["w"], expected, atol=1e-6)
+        np.testing.assert_allclose(
+            jaxdist.Checkpoints(self.folder).model()["w"], expected, atol=1e-6
+        )
+        self.assertEqual(self.read_with_orbax(3), contents(state))
 
     def test_every_dtype_shape_and_name(self):
+        odd_names = ["../../out", "W", "w/0", "x" * 300, "nul\0", "mlp/~/linear [1]", "é"]
+
         def model(fill):
             return {
                 **new_model(),
@@ -134,6 +101,8 @@ class CheckpointsTest(parameterized.TestCase):
                 "a": {"b": np.full((), fill, np.int8), "..": np.full(2, bool(fill))},
                 "empty": np.zeros((0, 4), np.float32),
                 "complex": np.full(2, fill * 1j, np.complex64),
+                **{name: np.full(2, fill + i) for i, name in enumerate(odd_names)},
+                "eight": jnp.full(3, fill, jnp.float8_e5m2),
                 "key": jax.random.key(fill),
             }
 
@@ -142,6 +111,10 @@ class CheckpointsTest(parameterized.TestCase):
         checkpoints = jaxdist.Checkpoints(self.folder)
         checkpoints.save(state)
         self.assertEqual(contents(checkpoints.restore(trainer.init(model(0)))), contents(state))
+        plain = self.read_with_orbax(0)
+        self.assertCountEqual(plain.values(), contents(state).values())
+        self.assertContainsSubset(["model/a/b", "model/mlp/~/linear [1]", "model/é"], plain)
+        self.assertEqual([path.name for path in self.folder.parent.iterdir()], ["checkpoints"])
 
     def test_an_empty_directory(self):
         checkpoints = jaxdist.Checkpoints(self.folder)
@@ -160,15 +133,6 @@ class CheckpointsTest(parameterized.TestCase):
         with self.assertRaisesRegex(FileNotFoundError, r"of step 7. It has steps \[.*11\]"):
             checkpoints.restore(self.fresh, 7)
 
-    def test_never_removes_a_users_folder_or_a_later_step(self):
-        self.save(5)
-        (self.folder / "1").mkdir()
-        (self.folder / "1" / "notes.txt").write_text("mine")
-        with self.assertLogs("jaxdist") as logs:
-            self.save(2, keep=1)
-        self.assertIn("`resume` will take the later checkpoint", logs.output[0])
-        self.assertEqual(self.listing(), ["1", "2", "5"])
-
     def test_saving_a_step_again_replaces_it(self):
         self.save(0)
         other = self.trainer.init({"w": np.ones((8, 6), np.float32)})
@@ -178,88 +142,21 @@ class CheckpointsTest(parameterized.TestCase):
         self.assertEqual(contents(checkpoints.restore(self.fresh)), contents(other))
 
     def test_save_returns_before_the_files_are_written(self):
-        release, write = threading.Event(), _files.write
+        release, write = threading.Event(), _writing.write
 
-        def held(*args):
+        def held(*args, **options):
             self.assertTrue(release.wait(60))
-            write(*args)
+            write(*args, **options)
 
-        with mock.patch.object(_files, "write", held):
-            with jaxdist.Checkpoints(self.folder) as checkpoints:
-                checkpoints.save(self.fresh)
-                self.assertEqual(self.listing(), [])
-                release.set()
-            self.assertEqual(self.listing(), ["0"])
-
-    @parameterized.parameters(1, 2)
-    def test_a_failed_write_raises_and_loses_nothing(self, step):
-        saved = self.save(1)
-        full = mock.patch.object(
-            ocp.PyTreeCheckpointHandler, "finalize", side_effect=ValueError("No space left")
-        )
-        with full, self.assertRaisesRegex(OSError, f"Could not save step {step} .*No space left"):
-            self.save(step, keep=1)
-        self.assertEqual(contents(jaxdist.Checkpoints(self.folder).resume(self.fresh)), saved[1])
-        self.save(3)
-        self.assertEqual(self.listing(), ["1", "3"])
-
-    def test_no_damage_to_any_file_restores_wrong_values(self):
-        saved = self.save(1, 2)
-        random, skipped = np.random.default_rng(0), 0
-        self.enter_context(mock.patch.object(logging.getLogger("jaxdist"), "disabled", True))
-        for path in sorted(p for p in (self.folder / "2").rglob("*") if p.is_file()):
-            whole = path.read_bytes()
-            flipped = bytearray(whole)
-            flipped[random.integers(len(whole))] ^= 1 << random.integers(8)
-            for damaged in (flipped, whole[: len(whole) // 2], None):
-                path.unlink() if damaged is None else path.write_bytes(damaged)
-                if (
-                    damaged is not None
-                    and b'"format": ' in damaged
-                    and b'"format": 1' not in damaged
-                ):
-                    continue  # That reads as a newer format, which is refused.
-                state = jaxdist.Checkpoints(self.folder).resume(self.fresh)
-                self.assertEqual(contents(state), saved[state.step], path)
-                skipped += state.step == 1
-            path.write_bytes(whole)
-        self.assertGreater(skipped, 6)
-
-    def test_a_flipped_bit_is_found_and_the_step_can_be_saved_again(self):
-        model = {"w": np.random.default_rng(0).normal(size=(8, 512)).astype(np.float32)}
-        checkpoints = jaxdist.Checkpoints(self.folder, keep=2)
-        state = self.trainer.init(model)
-        for step in (1, 2):
-            state = train(self.trainer, state, step)
-            checkpoints.save(state)
-        path = data_file(self.folder / "2")
-        data = bytearray(path.read_bytes())
-        data[len(data) // 2 + 1000] ^= 1
-        path.write_bytes(data)
-
-        with self.assertRaisesRegex(FileNotFoundError, "does not match its checksum"):
-            checkpoints.restore(state, step=2)
-        with self.assertLogs("jaxdist", "WARNING") as logs:
-            resumed = checkpoints.resume(state)
-        self.assertRegex(logs.output[0], "2 is damaged: the array '.*w'.* Restoring step 1 instead")
-        checkpoints.save(train(self.trainer, resumed, 2))
-        self.assertEqual(self.listing(), ["1", "2"])
-        self.assertEqual(contents(checkpoints.restore(state)), contents(state))
-
-    def test_a_damaged_checkpoint_does_not_count_as_kept(self):
-        self.save(1, 2)
-        (self.folder / "2" / "_CHECKPOINT_METADATA").write_text("{}")
-        checkpoints = jaxdist.Checkpoints(self.folder, keep=2)
-        with self.assertLogs("jaxdist"):
-            checkpoints.save(train(self.trainer, checkpoints.resume(self.fresh), 3))
-        self.assertEqual(self.listing(), ["1", "3"])
-
-    def test_resume_never_starts_afresh_if_none_is_intact(self):
-        self.save(1, 2)
-        (self.folder / "1" / "manifest.ocdbt").write_bytes(b"")
-        (self.folder / "2" / "_CHECKPOINT_METADATA").unlink()
-        with self.assertRaisesRegex(FileNotFoundError, "intact.*2 is damaged.*1 is damaged"):
-            jaxdist.Checkpoints(self.folder).resume(self.fresh)
+        self.enter_context(mock.patch.object(_writing, "write", held))
+        with jaxdist.Checkpoints(self.folder) as checkpoints:
+            checkpoints.save(self.fresh)
+            self.assertEmpty(jaxdist.Checkpoints(self.folder).steps())
+            expected = contents(self.fresh)
+            train(self.trainer, self.fresh, 2)
+            release.set()
+        self.assertEqual(self.listing(), ["0"])
+        self.assertEqual(self.read_with_orbax(0), expected)
 
     def test_another_model_is_refused_by_name(self):
         self.save(1)
@@ -270,41 +167,112 @@ class CheckpointsTest(parameterized.TestCase):
     def test_a_newer_format_is_refused_and_not_skipped(self):
         self.save(1, 2)
         path = self.folder / "2" / "_CHECKPOINT_METADATA"
-        path.write_text(json.dumps({"custom_metadata": {"format": 2}}))
-        with self.assertRaisesRegex(ValueError, "has format 2.*Upgrade jaxdist"):
+        path.write_text(json.dumps({"custom_metadata": {"format": 3}}))
+        with self.assertRaisesRegex(ValueError, "has format 3.*Upgrade jaxdist"):
             jaxdist.Checkpoints(self.folder).resume(self.fresh)
 
-    def test_format_1(self):
+    @parameterized.parameters(1, 2)
+    def test_a_stored_file_of_each_format(self, version):
         """The file is step 3 of this run: it must hold these weights, and go on as the run does."""
-        trainer = new_trainer(jaxdist.DiLoCo(2))
-        restored = jaxdist.Checkpoints(FORMAT_1).restore(trainer.init(new_model()))
+        shutil.copytree(DATA / f"checkpoint_format_{version}", self.folder)
+        trainer, checkpoints = new_trainer(jaxdist.DiLoCo(2)), jaxdist.Checkpoints(self.folder, 1)
+        restored = checkpoints.restore(trainer.init(new_model()))
         self.assertEqual(restored.step, 3)
+        np.testing.assert_allclose(
+            checkpoints.model()["w"], trainer.model(restored)["w"], atol=1e-6
+        )
         expected = train(trainer, trainer.init(new_model()), 6)
         actual = train(trainer, restored, 6)
         np.testing.assert_allclose(
             trainer.model(actual)["w"], trainer.model(expected)["w"], atol=1e-5
         )
+        checkpoints.save(actual)
+        self.assertEqual(self.listing(), ["6"])
 
-    def test_bad_keep(self):
-        with self.assertRaisesRegex(ValueError, "keep is 0"):
-            jaxdist.Checkpoints(self.folder, keep=0)
+    def test_the_weights_alone(self):
+        trainer = new_trainer(loss=lambda model, x, key: model(x) ** 2)
+        state, checkpoints = trainer.init(Tied(nnx.Rngs(0))), jaxdist.Checkpoints(self.folder)
+        checkpoints.save(state)
+        flip_a_bit(self.folder / "0" / "optimizer" / "0.count" / "0")  # It is not read.
+        model = checkpoints.model(nnx.eval_shape(lambda: Tied(nnx.Rngs(1))))
+        x = np.arange(32.0).reshape(4, 8)
+        np.testing.assert_array_equal(model(x), Tied(nnx.Rngs(0))(x))  # With the same dropout.
+        np.testing.assert_array_equal(checkpoints.model()["first.kernel"], model.second.kernel[...])
+        with self.assertRaisesRegex(ValueError, "'first.bias' is not in this model"):
+            checkpoints.model(new_model())
 
-    def test_across_processes_without_a_shared_disk(self):
-        local, sharded = (
-            new_trainer(jaxdist.LocalSGD(4), 4),
-            new_trainer(None, 4, shard_optimizer=True),
-        )
-        trainers = {"local": local, "sharded": sharded}
-        for name, trainer in trainers.items():
-            state = train(trainer, trainer.init(new_model()), 3)
-            jaxdist.Checkpoints(self.folder / "0" / name).save(state)
-        jobs.launch(pathlib.Path(__file__).with_name("resume_worker.py"), self.folder).succeeded()
-        self.assertEqual(self.listing(), ["0"])
-        for name, trainer in trainers.items():
-            restored = jaxdist.Checkpoints(self.folder / "0" / name).restore(
-                trainer.init(new_model())
+    @parameterized.parameters(("min", 2), ("max", 3))
+    def test_the_best_outlives_restarts_even_without_best(self, mode, best):
+        state, saved = self.fresh, {}
+        for step, value in enumerate([5, 1, 9, np.nan, 1, 9, None, None], 1):
+            options = {"best": "error", "best_mode": mode} if step < 8 else {}
+            state = train(self.trainer, state, step)
+            saved[step], checkpoints = (
+                contents(state),
+                jaxdist.Checkpoints(self.folder, 1, **options),
             )
-            self.assertEqual(restored.step, 6)
-            expected = steps.to_named(train(trainer, trainer.init(new_model()), 6))
-            for key, array in steps.to_named(restored).items():
-                np.testing.assert_allclose(array, expected[key], atol=1e-5, err_msg=key)
+            checkpoints.save(state, None if value is None else {"error": value})
+        self.assertEqual(checkpoints.steps(), [best, 8])
+        self.assertEqual(checkpoints.scores(), {best: {"min": 1, "max": 9}[mode]})
+        self.assertEqual(contents(checkpoints.restore(state, "best")), saved[best])
+
+    def test_frozen_weights_take_their_space_once_unless_they_change(self):
+        def loss(model, x, key):
+            written = {**model, "written": model["written"] + 1}
+            return jaxdist.Loss(runs.loss_fn(model, x, key), model=written)
+
+        trainer = new_trainer(loss=loss, trainable=lambda name: name == "w")
+        model = {**new_model(), "base": np.arange(5000.0), "written": np.zeros(5000)}
+        state, checkpoints = trainer.init(model), jaxdist.Checkpoints(self.folder, keep=2)
+
+        def links(name):
+            checkpoints.save(state)
+            return (self.folder / str(state.step) / "model" / name / "0").stat().st_nlink
+
+        for step in (1, 2, 3):
+            state = train(trainer, state, step)
+            self.assertEqual(links("base"), min(step, 2))
+        self.assertEqual(self.read_with_orbax(3), contents(state))
+        flip_a_bit(self.folder / "3" / "model" / "base" / "0")
+        state = train(trainer, state, 4)
+        self.assertEqual(links("base"), 1)  # Damage is not handed on.
+        self.assertEqual(self.read_with_orbax(4), contents(state))
+
+    @parameterized.parameters("layers=[64,64]", "a*b?{c} #1%20", "~/home", "x~")
+    def test_any_local_name(self, name):
+        self.enter_context(mock.patch.dict("os.environ", HOME=str(self.folder)))
+        given = name if name[0] == "~" else self.folder / name
+        jaxdist.Checkpoints(given).save(self.fresh)
+        found = jaxdist.Checkpoints((self.folder / name.removeprefix("~/")).as_uri())
+        self.assertEqual(contents(found.restore(self.fresh)), contents(self.fresh))
+
+    def test_an_object_store(self):
+        """epath sends every call for this URL to the mock, and nothing else sees the URL."""
+        store = type("Store", (fsspec.get_filesystem_class("memory"),), {"store": {}})()
+        store._strip_protocol = lambda path: "/" + str(path).removeprefix("s3://").strip("/")
+        self.enter_context(
+            mock.patch.object(epath.backend.fsspec_backend, "fs", return_value=store)
+        )
+        self.enter_context(mock.patch.dict("os.environ", EPATH_USE_TF="false"))
+        self.folder = epath.Path("s3://mock/run")
+        saved = self.save(1, 2, 3, keep=2)
+        with (
+            mock.patch.object(_writing.Draft, "discard"),  # As if the job were killed.
+            mock.patch.object(_writing._manifest, "opened", side_effect=OSError("Lost.")),
+            self.assertRaises(OSError),
+        ):
+            self.save(4)
+        checkpoints = jaxdist.Checkpoints(self.folder)
+        self.assertEqual(contents(checkpoints.restore(self.fresh)), saved[3])
+        checkpoints.rollback(2)
+        self.assertEqual(self.listing(), ["2", "3.rolled-back"])
+
+    def test_bad_arguments(self):
+        for options, message in [
+            ({"keep": 0}, "keep is 0"),
+            ({"best_mode": "low"}, "best_mode is 'low'"),
+            ({"directory": "memory://bucket"}, "cannot be kept at 'memory://bucket'"),
+            ({"directory": pathlib.Path("s3://mock")}, "a string that begins with"),
+        ]:
+            with self.subTest(message), self.assertRaisesRegex(ValueError, message):
+                jaxdist.Checkpoints(**{"directory": self.folder, **options})

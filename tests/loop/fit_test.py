@@ -1,47 +1,24 @@
+"""The periods, records and hooks of `fit`."""
+
 import contextlib
+import datetime
+import gzip
 import io
 import itertools
 import json
-import pathlib
-import signal
 import struct
 from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl.testing import parameterized
+import pytest
 from tensorboardX.proto import event_pb2
 
 import jaxdist
-
-RATE = 0.05
-
-
-def loss_fn(w, batch, key):
-    error = batch["x"] @ w - batch["y"]
-    return jaxdist.Loss(error**2, metrics={"error": jnp.abs(error)})
-
-
-def batch_at(step):
-    x = np.random.default_rng(step).normal(size=(6, 3)).astype(np.float32)
-    return {"x": x, "y": x @ np.float32([1, 2, 3])}
-
-
-def poisoned_at(bad):
-    return lambda step: (
-        {**batch_at(step), "y": np.full(6, np.nan, "f")} if step == bad else batch_at(step)
-    )
-
-
-def descend(steps):
-    """Returns the weights after so many steps of SGD, and each step's loss."""
-    w, losses = np.zeros(3), []
-    for batch in map(batch_at, range(steps)):
-        error = batch["x"] @ w - batch["y"]
-        losses.append(np.mean(error**2))
-        w = w - RATE * 2 * batch["x"].T @ error / len(error)
-    return w, losses
+from jaxdist.loop import _feed, _meter
+from tests.loop import runs
+from tests.loop.runs import RATE, batch_at, descend, loss_fn
 
 
 def read_events(path):
@@ -53,34 +30,14 @@ def read_events(path):
         data = data[16 + size :]
 
 
-class FitTest(parameterized.TestCase):
-    @classmethod
-    def setUpClass(cls):
-        super().setUpClass()
-        cls.trainer = jaxdist.DataParallel(loss_fn, optax.sgd(RATE), replicas=jaxdist.Replicas(2))
-
-    def setUp(self):
-        super().setUp()
-        self.folder = pathlib.Path(self.create_tempdir())
-        self.checkpoints = jaxdist.Checkpoints(self.folder / "checkpoints")
-
-    def fit(self, batches=batch_at, trainer=None, **options):
-        trainer = trainer or self.trainer
-        state = trainer.init(np.zeros(3, np.float32))
-        return jaxdist.fit(trainer, state, batches, **{"progress": False, **options})
-
-    def assert_trained(self, state, steps):
-        self.assertEqual(state.step, steps)
-        np.testing.assert_allclose(self.trainer.model(state), descend(steps)[0], atol=1e-5)
-
-    def records(self):
-        return [json.loads(x) for x in (self.folder / "metrics.jsonl").read_text().splitlines()]
-
+class FitTest(runs.TestCase):
     def test_stops_at_steps_or_at_the_end_of_the_batches(self):
         self.assert_trained(self.fit(steps=7), 7)
         self.assert_trained(self.fit(steps=0), 0)
         self.assert_trained(self.fit([batch_at(i) for i in range(5)]), 5)
-        self.assert_trained(self.fit([batch_at(i) for i in range(5)], steps=9), 5)
+        with self.assertLogs("jaxdist") as logs:
+            self.assert_trained(self.fit([batch_at(i) for i in range(5)], steps=9), 5)
+        self.assertIn("The batches ended at step 5, before steps=9", logs.output[0])
 
     def test_reads_no_batch_beyond_steps(self):
         stream = map(batch_at, itertools.count())
@@ -89,9 +46,24 @@ class FitTest(parameterized.TestCase):
         )
         self.assert_trained(state, 8)
 
-    def test_a_local_stream_ends_with_none(self):
-        rows = itertools.chain(map(batch_at, range(4)), itertools.repeat(None))
-        self.assert_trained(self.fit(map(self.trainer.local_batch, rows)), 4)
+    def test_epochs(self):
+        seen = []
+        state = self.fit([batch_at(0), batch_at(1)], epochs=3, log_every=1, on_log=seen.append)
+        self.assert_trained(state, [0, 1] * 3)
+        self.assertEqual([record["epoch"] for record in seen], [0, 0, 1, 1, 2, 2])
+        self.assert_trained(
+            self.fit(lambda e: map(batch_at, range(e)), epochs=4), [0, 0, 1, 0, 1, 2]
+        )
+        self.assert_trained(self.fit([batch_at(0)], epochs=9, steps=2), [0, 0])
+        self.assert_trained(self.fit([batch_at(0)], epochs=0), 0)
+
+    def test_an_empty_local_batch_is_skipped_and_none_ends(self):
+        empty = {name: rows[:0] for name, rows in batch_at(0).items()}
+        own = [batch_at(0), empty, batch_at(1)]
+        stream = map(self.trainer.local_batch, itertools.chain(own, itertools.repeat(None)))
+        self.assert_trained(self.fit(stream), 2)
+        self.assert_trained(self.fit(self.trainer.local_batches(own), epochs=2), [0, 1, 0, 1])
+        self.assertLen(list(self.trainer.local_batches(own)), 2)
 
     def test_logs_hold_means_and_evaluations(self):
         seen, held_out = [], batch_at(99)
@@ -120,51 +92,113 @@ class FitTest(parameterized.TestCase):
         last = stream.getvalue().splitlines()[-1]
         self.assertRegex(last, rf"100%.* step 5/5 .*loss {descend(5)[1][-1]:.4g}, [\d,]+ rows/s")
 
-    def test_reads_metrics_only_once_later_steps_are_queued(self):
-        events, step = [], self.trainer.step
+    def test_records_leave_out_weightless_steps_and_keep_their_own_step(self):
+        def loss(w, batch, key):
+            x, known = batch
+            return jaxdist.Loss((w - x) ** 2, known, {"step": x, "never": (x, 0 * known)})
 
-        class Spy:
-            def __init__(self, number):
-                self.number = number
+        optimizer = optax.inject_hyperparams(optax.sgd)(lambda step: 0.0 * step)
+        trainer, seen = jaxdist.DataParallel(loss, optimizer, replicas=2), []
+        batches = [(np.full(2, 3.0), np.full(2, float(i % 4 == 0))) for i in range(8)]
+        jaxdist.fit(trainer, trainer.init(0.0), batches, on_log=seen.append, progress=False)
+        expected = {"step": 8, "loss": 9, "train/step": 3, "gradient_norm": 6, "learning_rate": 0}
+        self.assertDictContainsSubset(expected, seen[0])
+        self.assertTrue(np.isnan(seen[0]["never"]))
 
-            def __array__(self, dtype=None, copy=None):
-                events.append(("read", self.number))
-                return np.zeros(())
+    def test_the_loader_runs_and_metrics_are_read_while_later_steps_are_queued(self):
+        events, step = [], self.trainer.detailed_step
 
         def spied(state, batch):
-            state, _ = step(state, batch)
+            state, metrics, details = step(state, batch)
             events.append(("step", state.step))
-            return state, {"loss": Spy(state.step)}
 
-        self.fit(trainer=mock.Mock(wraps=self.trainer, step=spied), steps=12)
-        for number in range(1, 10):
-            self.assertLess(events.index(("step", number + 2)), events.index(("read", number)))
+            def read(self, dtype=None, copy=None):
+                events.append(("read", state.step))
+                return np.zeros(())
 
-    @parameterized.parameters(True, False)
-    def test_resumes_with_the_right_batches_and_logs(self, as_function):
-        def batches():
-            return batch_at if as_function else map(batch_at, itertools.count())
+            return state, {**metrics, "error": type("Spy", (), {"__array__": read})()}, details
 
-        def crash(record):
-            if record["step"] == 7:
-                raise KeyboardInterrupt
+        def batches(number):
+            events.append(("load", number + 1))
+            return batch_at(number)
 
-        options = {"steps": 10, "logdir": self.folder, "log_every": 1, "checkpoint_every": 4}
-        with self.assertRaises(KeyboardInterrupt):
-            self.fit(batches(), checkpoints=self.checkpoints, on_log=crash, **options)
-        with (self.folder / "metrics.jsonl").open("a") as file:
-            file.write('{"step": 7, "lo')
-        seen = []
-        state = self.fit(
-            batches(), checkpoints=self.checkpoints.directory, on_log=seen.append, **options
+        with mock.patch.object(self.trainer, "detailed_step", spied):
+            self.fit(batches, steps=12, log_every=10)
+        at = events.index
+        for number in range(1, 8):
+            self.assertLess(at(("step", number + 2)), at(("read", number)))
+        self.assertTrue(at(("step", 10)) < at(("load", 11)) < at(("read", 10)))
+
+    def test_data_wait_is_the_share_of_time_in_which_the_devices_had_no_batch(self):
+        clock, seen = [0.0], []
+        self.enter_context(
+            mock.patch.object(_meter, "time", mock.Mock(perf_counter=lambda: clock[0]))
         )
-        self.assert_trained(state, 10)
-        self.assertEqual(seen[0]["step"], 5)
-        np.testing.assert_allclose([r["loss"] for r in self.records()], descend(10)[1], rtol=1e-4)
-        self.assertEqual(self.checkpoints.steps(), [4, 8, 10])
+        step = self.trainer.detailed_step
 
-        self.assert_trained(self.fit(batches(), checkpoints=self.checkpoints, **options), 10)
-        self.assertLen(self.records(), 10)
+        def slow_step(state, batch):
+            clock[0] += 1
+            result = step(state, batch)
+            result[1]["loss"].block_until_ready()
+            return result
+
+        def slow_batch(number):
+            clock[0] += 3
+            return batch_at(number)
+
+        with mock.patch.object(self.trainer, "detailed_step", slow_step):
+            self.fit(slow_batch, steps=5, on_log=seen.append)
+        self.assertEqual((seen[0]["data_wait"], seen[0]["rows_per_second"]), (0.75, 1.5))
+
+    def test_on_eval_adds_to_the_record_and_stops_and_the_best_is_kept(self):
+        marks = {2: 5.0, 4: 1.0, 6: 3.0, 8: 2.0, 10: 0.5}
+
+        def on_eval(state, record):
+            record["mark"] = jnp.float32(marks[state.step])
+            return state.step == last
+
+        options = {"eval_batches": [batch_at(99)], "eval_every": 2, "on_eval": on_eval, "steps": 99}
+        for last, kept in [(6, [4, 6]), (8, [4, 8]), (10, [10])]:
+            checkpoints = jaxdist.Checkpoints(self.checkpoints.directory, keep=1, best="mark")
+            self.assert_trained(
+                self.fit(checkpoints=checkpoints, logdir=self.folder, **options), last
+            )
+            self.assertEqual(checkpoints.steps(), kept)
+            np.testing.assert_allclose(
+                checkpoints.model(np.zeros(3), "best"), descend(kept[0])[0], atol=1e-5
+            )
+        self.assertEqual({r["step"]: r["mark"] for r in self.records()}, marks)
+
+    def test_checkpoints_by_time(self):
+        clock = mock.Mock(monotonic=lambda: now)
+        self.enter_context(mock.patch.object(_feed, "time", clock))
+        now, checkpoints = 0.0, jaxdist.Checkpoints(self.folder, keep=None)
+
+        def batches(step):
+            nonlocal now
+            now = 25.0 * step
+            return batch_at(step)
+
+        every = datetime.timedelta(minutes=1)
+        self.fit(batches, steps=8, checkpoints=checkpoints, checkpoint_every=every)
+        self.assertEqual(checkpoints.steps(), [3, 6, 8])
+
+    @pytest.mark.slow
+    def test_a_profile_marks_its_steps(self):
+        self.fit(steps=6, logdir=self.folder, profile=range(2, 4))
+        (path,) = self.folder.glob("plugins/profile/*/*.trace.json.gz")
+        events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+        marked = [e["args"]["step_num"] for e in events if "step_num" in e.get("args", ())]
+        self.assertCountEqual(marked, ["2", "3"])
+
+    def test_a_second_run_erases_no_record(self):
+        self.fit(steps=3, logdir=self.folder, log_every=1)
+        first = self.records()
+        self.fit([], logdir=self.folder)
+        self.assertEqual(self.records(), first)
+        self.fit(steps=1, logdir=self.folder)
+        self.assertLen(self.records(), 1)
+        self.assertEqual(self.records("metrics.superseded.jsonl"), first)
 
     def test_a_longer_run_continues_exactly_and_ends_synchronized(self):
         trainer = jaxdist.DataParallel(
@@ -180,71 +214,6 @@ class FitTest(parameterized.TestCase):
         unbroken, _ = trainer.step(unbroken, batch_at(11))
         np.testing.assert_array_equal(trainer.model(continued), trainer.model(unbroken))
 
-    @parameterized.parameters(True, False)
-    def test_resuming_on_a_short_batch_pads_it_as_before(self, as_function):
-        epoch = [np.arange(8.0) ** 2, np.arange(3.0)]
-        batches = (lambda step: epoch[step % 2]) if as_function else epoch * 2
-
-        def run(**options):
-            # The mean mixes rows, so the result shows how they were padded and dealt.
-            trainer = jaxdist.DataParallel(
-                lambda w, x, key: (w.sum() - x.mean() * x) ** 2, optax.sgd(RATE), replicas=2
-            )
-            return trainer.model(self.fit(batches, trainer, **options))
-
-        run(steps=1, checkpoints=self.checkpoints)
-        np.testing.assert_array_equal(run(steps=4, checkpoints=self.checkpoints), run(steps=4))
-
-    def test_batches_that_end_before_the_checkpoint(self):
-        self.fit(steps=6, checkpoints=self.checkpoints)
-        with self.assertRaisesRegex(ValueError, "step 6, but the batches end at step 2"):
-            self.fit([batch_at(0), batch_at(1)], checkpoints=self.checkpoints)
-
-    def test_sigterm_saves_and_exits(self):
-        def terminate(record):
-            if record["step"] == 3:
-                signal.raise_signal(signal.SIGTERM)
-
-        options = {"steps": 9, "checkpoints": self.checkpoints, "log_every": 1}
-        with self.assertRaises(SystemExit) as caught, self.assertLogs("jaxdist") as logs:
-            self.fit(on_log=terminate, **options)
-        self.assertEqual(caught.exception.code, 143)
-        self.assertIn("SIGTERM at step 3", logs.output[0])
-        self.assertEqual(self.checkpoints.steps(), [3])
-        self.assert_trained(self.fit(**options), 9)
-
-    @parameterized.parameters(4, 5, 7)
-    def test_a_nan_is_named_and_never_saved(self, bad):
-        checkpoints = jaxdist.Checkpoints(self.folder, keep=1)
-        with self.assertRaisesRegex(FloatingPointError, f"The loss is nan at step {bad + 1}\\."):
-            self.fit(poisoned_at(bad), steps=8, checkpoints=checkpoints, checkpoint_every=2)
-        restored = checkpoints.restore(self.trainer.init(np.zeros(3, np.float32)))
-        self.assert_trained(restored, bad // 2 * 2)
-
-    def test_nan_weights_behind_a_finite_loss_are_not_saved(self):
-        trainer = jaxdist.DataParallel(
-            lambda m, x, key: jnp.sqrt(m["w"] * x) + jnp.exp(m["mask"]),
-            optax.sgd(0.1),
-            trainable=lambda name: name == "w",
-        )
-        state = trainer.init({"w": 1.0, "mask": -np.inf})
-        with self.assertRaisesRegex(FloatingPointError, "'w' is not finite after step 2"):
-            jaxdist.fit(
-                trainer,
-                state,
-                [np.ones(8), np.zeros(8)],
-                checkpoints=self.checkpoints,
-                checkpoint_every=1,
-                progress=False,
-            )
-        self.assertEqual(self.checkpoints.steps(), [1])
-
-    def test_an_optimizer_may_skip_bad_steps(self):
-        trainer = jaxdist.DataParallel(loss_fn, optax.apply_if_finite(optax.sgd(RATE), 3))
-        state = self.fit(poisoned_at(3), trainer, steps=4, check_finite=False, logdir=self.folder)
-        np.testing.assert_allclose(trainer.model(state), descend(3)[0], atol=1e-5)
-        self.assertIsNone(self.records()[0]["loss"])
-
     def test_bad_arguments(self):
         for options, error, message in [
             ({}, ValueError, "never ends.*steps="),
@@ -252,6 +221,18 @@ class FitTest(parameterized.TestCase):
             ({"steps": 1, "log_every": 0}, ValueError, "log_every is 0"),
             ({"batches": batch_at(0)}, TypeError, "batches is one batch"),
             ({"steps": 1, "eval_batches": iter([])}, TypeError, "only the first evaluation"),
+            ({"batches": iter([]), "epochs": 2}, TypeError, "only the first epoch"),
+            ({"epochs": 1.5}, ValueError, "epochs is 1.5"),
+            ({"epochs": 1}, TypeError, r"With epochs=, batches\(0\) is one batch"),
+            ({"steps": 1, "on_eval": print}, ValueError, "Pass eval_batches"),
+            ({"steps": 1, "profile": range(1)}, ValueError, "Pass logdir"),
+            ({"steps": 1, "logdir": "memory://bucket"}, ValueError, "need a local folder"),
+            ({"steps": 1, "log_every": datetime.timedelta(1)}, TypeError, "log_every is a time"),
+            (
+                {"steps": 1, "checkpoints": jaxdist.Checkpoints(self.folder, best="lost")},
+                ValueError,
+                "best 'lost', but the record has only .*'loss'",
+            ),
         ]:
             with self.subTest(message), self.assertRaisesRegex(error, message):
                 self.fit(**options)

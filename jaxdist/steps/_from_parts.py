@@ -1,0 +1,169 @@
+"""Builds a training state from named arrays, of which each process reads only what it will hold.
+
+Nothing here compiles or communicates.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdist.steps._state import TrainState, mean_of_replicas
+from jaxdist.steps.packing import Buffer, Layout, Placement
+
+Box = tuple[slice, ...]  # A slice with a start and a stop for each axis.
+
+
+class Request(NamedTuple):
+    """Asks that `out` be filled with a box of the array `name`."""
+
+    name: str
+    box: Box
+    out: np.ndarray
+
+
+Read = Callable[[Sequence[Request]], None]
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def from_parts(template: TrainState, stored: Mapping[str, Any], read: Read) -> TrainState:
+    """Returns a state that lies on the devices as `template` does.
+
+    If the number of replicas differs, each replica starts from the mean of the stored ones.
+
+    Args:
+        template: Only its layout and shapes are used, so it may have been donated.
+        stored: For each name, something with the array's `shape` and `dtype`.
+        read: Answers a list of requests, in any order.
+
+    Raises:
+        ValueError: If the arrays do not fit `template`. It names those that differ.
+    """
+    layout = template._layout
+    _require_fit(layout, stored)
+    step = np.zeros((), stored["step"].dtype)
+    requests, pending = [Request("step", (), step)], []
+    for buffer, like in zip(layout.buffers, template._buffers, strict=True):
+        sharding = getattr(like, "sharding", None) or layout.sharding(buffer.spec)
+        shards = []
+        for box, devices in _local_boxes(sharding, like.shape):
+            shard = _aligned_zeros([s.stop - s.start for s in box], like.dtype)
+            requests += _requests(buffer, box, shard)
+            shards.append((shard, devices))
+        pending.append((like.shape, sharding, shards))
+
+    size = layout.mesh.size
+    resized = {n for n in layout.names(Placement.PER_REPLICA) if stored[n].shape[0] != size}
+    read([request for request in requests if request.name not in resized])
+    _fill_with_means([request for request in requests if request.name in resized], stored, read)
+    requests.clear()  # So that each shard's host memory is freed once it is on its devices.
+    buffers = [_on_devices(*pending.pop(0)) for _ in layout.buffers]
+    return TrainState(layout, buffers, int(step))
+
+
+def _require_fit(layout: Layout, stored: Mapping[str, Any]) -> None:
+    own = set(layout.names(Placement.PER_REPLICA))
+    problems = [f"{name!r} is not in this state" for name in stored if name not in layout.entries]
+    for name, entry in layout.entries.items():
+        if name not in stored:
+            problems.append(f"{name!r} is missing")
+            continue
+        shape, dtype = tuple(stored[name].shape), stored[name].dtype
+        lead = (shape[:1] or (layout.mesh.size,)) if name in own else ()
+        if (shape, dtype) != ((*lead, *entry.shape), entry.dtype):
+            problems.append(
+                f"{name!r} is {dtype}{list(shape)}, not "
+                f"{entry.dtype}{list(entry.shape)}{' for each replica' if lead else ''}"
+            )
+    if problems:
+        more = f" (and {len(problems) - 5} more)" if len(problems) > 5 else ""
+        raise ValueError(
+            f"The stored arrays do not fit this state: {'; '.join(problems[:5])}{more}. Use the "
+            "model, optimizer and strategy that they were saved with."
+        )
+
+
+def _local_boxes(sharding: Any, shape: tuple[int, ...]) -> list[tuple[Box, list[jax.Device]]]:
+    """Returns each distinct shard of this process, with the devices that hold it."""
+    holders: dict[tuple[tuple[int, int], ...], list[jax.Device]] = {}
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        bounds = tuple(s.indices(n)[:2] for s, n in zip(index, shape, strict=True))
+        holders.setdefault(bounds, []).append(device)
+    return [(tuple(slice(*pair) for pair in bounds), found) for bounds, found in holders.items()]
+
+
+def _requests(buffer: Buffer, box: Box, shard: np.ndarray) -> Iterator[Request]:
+    """Yields what fills one shard of a buffer. Padding is left as it is."""
+    lead = box[:1] if buffer.placement is Placement.PER_REPLICA else ()
+    if not buffer.is_flat:
+        entry = buffer.entries[0]
+        bounds = zip(box[len(lead) :], entry.shape, strict=True)
+        real = (*lead, *(slice(min(s.start, n), min(s.stop, n)) for s, n in bounds))
+        view: Any = (*whole_box(_sizes(real)), ...)  # The ellipsis keeps a scalar an array.
+        yield Request(entry.name, real, shard[view])
+        return
+    filled, offset = 0, 0
+    for entry in buffer.entries:
+        start, stop = max(box[-1].start - offset, 0), min(box[-1].stop - offset, entry.size)
+        for part in _boxes_of_range(entry.shape, start, stop):
+            count = math.prod(_sizes(part))
+            out = shard[..., filled : filled + count].reshape(_sizes(lead + part), copy=False)
+            yield Request(entry.name, lead + part, out)
+            filled += count
+        offset += entry.size
+
+
+def _sizes(box: Box) -> tuple[int, ...]:
+    return tuple(s.stop - s.start for s in box)
+
+
+def _boxes_of_range(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """Yields the boxes that make up `array.ravel()[start:stop]`, in order."""
+    if not shape:
+        yield from [()] * (start < stop)
+        return
+    width = math.prod(shape[1:])
+    while start < stop:
+        row, column = divmod(start, width)
+        if not column and (rows := (stop - start) // width):
+            yield (slice(row, row + rows), *whole_box(shape[1:]))
+            start += rows * width
+        else:
+            end = min(width, stop - row * width)
+            yield from ((slice(row, row + 1), *b) for b in _boxes_of_range(shape[1:], column, end))
+            start = row * width + end
+
+
+def _fill_with_means(requests: list[Request], stored: Mapping[str, Any], read: Read) -> None:
+    by_name: dict[str, list[Request]] = {}
+    for request in requests:
+        by_name.setdefault(request.name, []).append(request)
+    for name, parts in by_name.items():
+        stacked = np.empty(stored[name].shape, stored[name].dtype)
+        read([Request(name, whole_box(stacked.shape), stacked)])
+        mean = np.asarray(mean_of_replicas(stacked))
+        for _, box, out in parts:
+            out[...] = mean[box[1:]]
+
+
+def _aligned_zeros(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Returns memory that a CPU device adopts without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _on_devices(
+    shape: tuple[int, ...], sharding: Any, shards: list[tuple[np.ndarray, list[jax.Device]]]
+) -> jax.Array:
+    arrays = []
+    for shard, (first, *others) in shards:
+        arrays.append(placed := jax.device_put(shard, first))
+        arrays += [jax.device_put(placed, device, may_alias=False) for device in others]
+    return jax.make_array_from_single_device_arrays(shape, sharding, arrays)

@@ -1,0 +1,63 @@
+"""When something happens to one of two processes, `fit` ends at the same step on both."""
+
+import itertools
+import tempfile
+
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+from tests.cluster import jobs
+from tests.loop import worker
+
+
+@pytest.mark.slow
+class TwoProcessesTest(parameterized.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        with tempfile.TemporaryDirectory() as folder:
+            ending = jobs.launch(worker.__file__, folder).succeeded()
+        cls.ranks = [ending.reports(rank) for rank in (0, 1)]
+
+    @parameterized.parameters(
+        ("values", 37, [37], r"(?s)ValueError.*batch 37: 4 rows with checksum.* on rank 1.*Seed"),
+        ("jax arrays", 2, [2], r"(?s)ValueError.*batch 2: "),
+        ("size", 5, [5], r"(?s)ValueError.*but 2 rows with checksum \w+ on rank 1"),
+        ("short", 11, [11], r"(?s)ValueError.*batch 11: .*have ended\) on rank 1"),
+        ("short and local", 10, [10], r"(?s)ValueError.*batch 10: .*have ended\) on rank 1"),
+        ("loader", 21, [21], "Broken"),
+        ("on_log", 3, [3], "Broken"),
+        ("on_eval", 4, [4], "None"),
+        ("time", 3, [1, 2, 3], "None"),
+        ("local nan", 3, [], "FloatingPointError: The loss is nan at step 1"),
+    )
+    def test_ending(self, name, step, saved, ending):
+        for rank in self.ranks:
+            self.assertEqual((rank[name]["step"], rank[name]["saved"]), (step, saved))
+            self.assertRegex(str(rank[name]["ending"]), ending)
+
+    def test_a_signal_that_also_kills_a_loader(self):
+        first, second = (rank["group signal"] for rank in self.ranks)
+        self.assertEqual(first, second)
+        self.assertEqual((first["ending"], first["saved"]), ("SystemExit: 143", [first["step"]]))
+
+    def test_a_local_strategy_logs_the_loss_of_the_whole_job(self):
+        self.assertEqual([rank["loss"] for rank in self.ranks], [50, 50])
+
+    def test_uneven_rows_of_each_process_resume_inside_an_epoch(self):
+        def joined(epoch):
+            pairs = itertools.zip_longest(
+                *(worker.own_batches(r, epoch) for r in (0, 1)), fillvalue=[]
+            )
+            return [rows for rows in map(np.concatenate, pairs) if rows.size]
+
+        w = 0.0
+        for rows in itertools.chain(*map(joined, range(3))):
+            w += 0.5 * (rows.mean() - w)
+        for rank in self.ranks:
+            self.assertEqual(rank["own rows"]["saved"], [7, 12])
+            self.assertAlmostEqual(rank["own rows"]["w"], w, places=4)
+            self.assertAlmostEqual(
+                rank["evaluated"], np.mean(np.concatenate(joined(0)) ** 2), places=3
+            )
