@@ -12,7 +12,7 @@ from jaxdist.placement._batches import (
     placed_counts,
 )
 from jaxdist.placement._calls import Call, fetch, on_replicas, place, tracing_on
-from jaxdist.placement._local_batch import LocalBatch
+from jaxdist.placement._local_batch import LocalBatch, LocalBatches
 from jaxdist.placement._rank_zero import broadcast, collect, on_rank_zero
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Call",
     "Deal",
     "LocalBatch",
+    "LocalBatches",
     "Rows",
     "batch_specs",
     "broadcast",

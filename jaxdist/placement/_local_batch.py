@@ -1,8 +1,11 @@
 """Batches of which each process has only its own rows."""
 
 import base64
+import dataclasses
 import functools
+import itertools
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -32,22 +35,22 @@ class LocalBatch:
 
     def __init__(self, batch: Any, mesh: Mesh, spare: list[Rows]) -> None:
         self._mesh = mesh
-        self._own = None if batch is None else Rows(batch, mesh)
+        self.own = None if batch is None else Rows(batch, mesh)
         self._spare = spare  # The latest real rows, which pad a process that has run out.
 
     def __repr__(self) -> str:
-        return f"LocalBatch({self._own.size if self._own else 'no'} rows in this process)"
+        return f"LocalBatch({self.own.size if self.own else 'no'} rows in this process)"
 
     def __bool__(self) -> bool:
         return self.rows is not None
 
     @functools.cached_property
     def rows(self) -> Rows | None:
-        size = self._own.size if self._own else 0
-        if self._own and size:
-            self._spare[:] = [self._own]
+        size = self.own.size if self.own else 0
+        if self.own and size:
+            self._spare[:] = [self.own]
         if not self._mesh.is_multi_process:
-            return self._own if size else None
+            return self.own if size else None
         facts = _common_facts(self._spare[0]) if self._spare else {}
         reports = cluster.gather("local_batch", [size, zlib.crc32(repr(facts).encode())])
         sizes = {rank: rows for rank, (rows, _) in enumerate(reports)}
@@ -77,6 +80,28 @@ class LocalBatch:
         row = jax.tree.map(decode, cluster.gather("a row for padding", offer)[lender])
         if not has_rows:
             # This process's batches show their own container types, which JSON has lost.
-            known = self._own or next(iter(self._spare), None)
+            known = self.own or next(iter(self._spare), None)
             treedef = known.treedef if known else jax.tree.structure(row)
             self._spare[:] = [Rows(treedef.unflatten(jax.tree.leaves(row)), self._mesh)]
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalBatches:
+    """This process's own batches. `DataParallel.local_batches` makes it.
+
+    Iterating goes on until every process has run out, and skips a batch that is empty on all.
+
+    Attributes:
+        source: An iterable of this process's rows. `fit` asks it for its position.
+        wrap: `DataParallel.local_batch`.
+    """
+
+    source: Any
+    wrap: Callable[[Any], LocalBatch]
+
+    def __iter__(self) -> Iterator[LocalBatch]:
+        for rows in itertools.chain(self.source, itertools.repeat(None)):
+            if batch := self.wrap(rows):
+                yield batch
+            elif all(cluster.gather("the end of the local batches", rows is None)):
+                return

@@ -278,6 +278,16 @@ class DataParallel:
         """
         return LocalBatch(rows, self._setup.row_mesh, self._spare_rows)
 
+    def local_batches(self, batches: Any) -> placement.LocalBatches:
+        """Wraps the batches that this process reads for itself, for `fit`, `evaluate` or a loop.
+
+        The result ends once every process has run out.
+
+        Args:
+            batches: An iterable of pytrees, each as for `local_batch`.
+        """
+        return placement.LocalBatches(batches, self.local_batch)
+
     def prefetch(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields the batches, and starts moving each to the devices a step ahead."""
         ahead: collections.deque[Any] = collections.deque()

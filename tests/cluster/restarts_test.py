@@ -14,12 +14,14 @@ class RestartsTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        cls.unbroken = kills.run(seed=0, kills=0)[0].succeeded().reports(0)["weights"]
+        cls.unbroken = kills.run(seed=0, count=0).ending.succeeded().reports(0)["weights"]
 
-    @parameterized.parameters(0, 1)
-    def test_killed_at_a_random_moment(self, seed):
-        ending, _ = kills.run(seed, kills=1)
-        self.assertRegex(ending.succeeded().stderr, r"restart 1 of 1, because rank \d was killed")
+    @parameterized.parameters((0, "SIGKILL", "was killed"), (1, "write error", "File too large"))
+    def test_an_accident_at_a_random_moment(self, seed, accident, cause):
+        outcome = kills.run(seed, count=1, kinds=[accident])
+        ending = outcome.ending.succeeded()
+        self.assertRegex(ending.stderr, f"restart 1 of 1, because .*{cause}")
+        self.assertFalse(outcome.lost_a_checkpoint, ending)
         for rank in (0, 1):
             self.assertEqual(ending.reports(rank)["weights"], self.unbroken)
 

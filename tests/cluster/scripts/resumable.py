@@ -1,6 +1,7 @@
 """Runs `fit` with a checkpoint at every PERIOD steps: `resumable.py CHECKPOINTS PERIOD`."""
 
 import os
+import signal
 import sys
 import time
 
@@ -10,18 +11,18 @@ import jaxdist
 from tests.cluster.jobs import report
 from tests.cluster.scripts import problem
 
-STEPS = 40
+STEPS = 80
 
 
 def main(folder, period):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     jaxdist.initialize()
     attempt = int(os.environ["JAXDIST_RESTART"])
 
     def batch(step):
-        time.sleep(0.02)
         # The run must not end before the signals that the test has yet to send.
-        if attempt < int(os.environ.get("SIGNALS", "0")) and step > STEPS - 15:
-            time.sleep(1)
+        if attempt < int(os.environ.get("SIGNALS", "0")):
+            time.sleep(0.03 if step < 15 * (attempt + 1) else 0.5)
         return problem.batch(step)
 
     trainer = jaxdist.DataParallel(problem.noisy_losses, optax.adam(0.01), jaxdist.PowerSGD(2))
