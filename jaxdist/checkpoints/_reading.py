@@ -52,7 +52,9 @@ def _on_disk(folder: epath.Path, manifest: Manifest) -> Source:
     return Source(manifest.arrays, read, manifest.contents["per_replica"], manifest.format)
 
 
-def _in_memory(arrays: Mapping[str, np.ndarray], per_replica: list[str], version: int) -> Source:
+def _in_memory(
+    arrays: Mapping[str, np.ndarray], per_replica: Sequence[str], version: int
+) -> Source:
     def read(requests: Sequence[steps.Request]) -> None:
         for name, box, out in requests:
             out[...] = arrays[name][box]
@@ -142,6 +144,9 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
 
 
 def state_like(template: steps.TrainState, source: Source) -> steps.TrainState:
+    if source.format == 1:
+        arrays = steps.upgraded(template, source.arrays)
+        source = _in_memory(arrays, source.per_replica, source.format)
     return steps.from_parts(template, source.arrays, source.read)
 
 

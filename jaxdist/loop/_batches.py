@@ -1,5 +1,6 @@
 """What `fit` remembers of batches: their checksums, and the sizes that steps were compiled for."""
 
+import operator
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -50,8 +51,8 @@ class Sizes:
         if self._unshown and (kind := _kind(rows)) in self._unshown:
             self._unshown.remove(kind)
             for _, own in self.records[kind]:
-                index = np.arange(own) % rows.size
-                yield rows.treedef.unflatten(x[index] if x.ndim else x for x in rows.leaves)
+                index = np.arange(own) % placement.count_rows(rows.batch)
+                yield placement.map_rows(operator.itemgetter(index), rows.batch)
 
 
 def _kind(rows: Rows) -> str:

@@ -15,12 +15,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh
 
 from jaxdist import cluster
 from jaxdist.loop import _batches
 from jaxdist.loop._passes import Pass, open_pass
-from jaxdist.placement import GlobalRows, LocalBatch, Rows
+from jaxdist.placement import LocalBatch, Rows
 from jaxdist.steps import TrainState
 from jaxdist.training import DataParallel
 
@@ -59,7 +58,7 @@ class _Report(NamedTuple):
 class _Item:
     report: _Report
     place: Place  # After it.
-    rows: GlobalRows | None = None  # A copy, since a loader may reuse its memory.
+    rows: Rows | None = None  # A copy, since a loader may reuse its memory.
     local: LocalBatch | None = None
     error: Exception | None = None
 
@@ -77,13 +76,12 @@ class Feed:
     def __init__(
         self,
         trainer: DataParallel,
-        mesh: Mesh,
         batches: Any,
         epochs: int | None,
         stop: cluster.Stop,
         keeps_places: bool,
     ) -> None:
-        self._trainer, self._mesh, self._batches, self._epochs = trainer, mesh, batches, epochs
+        self._trainer, self._batches, self._epochs = trainer, batches, epochs
         self._stop, self._keeps_places = stop, keeps_places
         self._alone = jax.process_count() == 1
         self.sizes, self.is_local, self.clock = _batches.Sizes(), False, 0.0
@@ -160,7 +158,7 @@ class Feed:
     def _read_batch(self) -> _Item:
         batch = next(self.current)
         local = batch if isinstance(batch, LocalBatch) else None
-        rows = GlobalRows(batch, self._mesh) if local is None else local.own
+        rows = Rows(batch, self._trainer.replicas.mesh) if local is None else local.own
         report = _Report("global" if local is None else "local", rows.size if rows else -1)
         place = Place(self._epoch, self.current.offset)
         if self._keeps_places:
@@ -205,7 +203,7 @@ class Feed:
         self.place, self.is_local = item.place, item.report.kind != "global"
         rows: Any
         if not self.is_local and item.rows:
-            batch, rows = item.rows.treedef.unflatten(item.rows.leaves), item.rows
+            batch, rows = item.rows.batch, item.rows
         else:
             batch = self._trainer.local_batch(None) if item.local is None else item.local
             rows = batch.rows

@@ -69,8 +69,8 @@ class Run:
                 _logs.say(f"Resuming from step {start.state.step} in {checkpoints.directory}.")
             self.state = start.state
             self._saver = Saver(checkpoints, plan.checkpoint_every, self.state.step)
-        mesh, keeps_places = self.state._layout.mesh, checkpoints is not None
-        self._feed = Feed(self._trainer, mesh, plan.batches, plan.epochs, self._stop, keeps_places)
+        keeps_places = checkpoints is not None
+        self._feed = Feed(self._trainer, plan.batches, plan.epochs, self._stop, keeps_places)
         self._origin = given
         if plan.steps_left(self.state.step) != 0:
             self._origin = _resume.find_place(self._feed, plan.kind, given, start, self._stop)

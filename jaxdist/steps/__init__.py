@@ -3,17 +3,17 @@
 from jaxdist.steps._agreement import averaged, differing
 from jaxdist.steps._choice import Steps
 from jaxdist.steps._describe import named_step
+from jaxdist.steps._from_parts import Request, from_parts, whole_box
 from jaxdist.steps._init import initial_state, with_model
 from jaxdist.steps._loss_trace import Task
-from jaxdist.steps._from_parts import Request, from_parts, whole_box
 from jaxdist.steps._named import from_named, per_replica_names, to_named
 from jaxdist.steps._predict import predictor
 from jaxdist.steps._setup import LossFn, Setup, require_loss_fn
+from jaxdist.steps._state import TrainState, live_buffers, mean_of_replicas, read
 from jaxdist.steps._step import Details, Metrics, Step
+from jaxdist.steps._to_parts import NON_FINITE_ADVICE, Parts, frozen_names, require_finite, to_parts
 from jaxdist.steps._upgrade import upgraded
 from jaxdist.steps.packing import MODEL, OPTIMIZER, Layout, planned_again, under
-from jaxdist.steps._state import TrainState, live_buffers, mean_of_replicas, read
-from jaxdist.steps._to_parts import NON_FINITE_ADVICE, Parts, frozen_names, require_finite, to_parts
 
 __all__ = [
     "MODEL",
@@ -49,6 +49,6 @@ __all__ = [
     "to_parts",
     "under",
     "upgraded",
-    "with_model",
     "whole_box",
+    "with_model",
 ]

@@ -29,6 +29,7 @@ def split_buffers(layout: Layout, buffers: Sequence[jax.Array]) -> dict[str, jax
 def _copier(layout: Layout) -> Any:
     specs = dict.fromkeys(layout.entries, WHOLE)
     specs.update(dict.fromkeys(layout.names(Placement.PER_REPLICA), SPLIT))
+    specs.update({b.entries[0].name: b.partition for b in layout.buffers if b.is_evenly_split})
     for name in layout.names(Placement.SHARDED):
         shape = layout.entries[name].shape
         specs[name] = SPLIT if shape and shape[0] % layout.mesh.size == 0 else WHOLE

@@ -114,7 +114,7 @@ def read(state: TrainState, prefix: str, gather: bool = False) -> dict[str, Any]
         name = buffer.entries[0].name
         if not name.startswith(prefix):
             continue
-        if buffer.placement is Placement.PARTITIONED and not (gather or buffer.padding):
+        if buffer.is_evenly_split and not gather:
             arrays[name] = copied(stored)
             continue
         if buffer.padding and not (gather or stored.is_fully_addressable):

@@ -80,6 +80,10 @@ class Buffer:
         return len(self.entries) > 1 or self.placement is Placement.SHARDED
 
     @property
+    def is_evenly_split(self) -> bool:
+        return self.placement is Placement.PARTITIONED and not self.padding
+
+    @property
     def spec(self) -> PartitionSpec:
         is_split = self.placement in (Placement.PER_REPLICA, Placement.SHARDED)
         return SPLIT if is_split else self.partition
