@@ -12,6 +12,7 @@ import numpy as np
 from jaxdist import _names, placement
 from jaxdist.placement import narrowed, raw
 from jaxdist.steps._setup import Setup
+from jaxdist.steps._state import copied
 from jaxdist.steps.packing import MODEL, Buffer, Layout, Placement
 from jaxdist.sync import assign_group_by_size
 
@@ -138,4 +139,4 @@ def _moved(layout: Layout, buffer: Buffer, array: Any) -> jax.Array | None:
     is_global = array.sharding.device_set == sharding.device_set and not array.is_fully_replicated
     if array.weak_type or (layout.mesh.is_multi_process and not is_global):
         return None
-    return jax.device_put(array, sharding, may_alias=False)
+    return copied(jax.device_put(array, sharding))  # Its `may_alias=False` is not always kept.

@@ -31,10 +31,10 @@ def command(*args, nproc=2, **flags):
     return [sys.executable, "-m", "jaxdist", "launch", *own, *map(str, args)]
 
 
-def launch(*args, env=None, **flags):
+def launch(*args, env=None, patience=PATIENCE, **flags):
     """Runs a script under the launcher, and returns its `Ending`."""
     with Job(command(*args, **flags), env=env) as job:
-        return job.finish()
+        return job.finish(patience)
 
 
 def report(**values):
@@ -174,9 +174,9 @@ class Job:
                 raise AssertionError(f"{pattern!r} never came; {self._ending()}")
             time.sleep(0.01)
 
-    def finish(self):
+    def finish(self, patience=PATIENCE):
         try:
-            self.process.wait(PATIENCE)
+            self.process.wait(patience)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"The job hangs; {self._ending()}") from None
         return self._ending()

@@ -58,6 +58,13 @@ class AucTest(parameterized.TestCase):
         scores, labels = clicks(0, 2000)
         self.assertAlmostEqual(finish(jaxdist.auc(scores, labels)), exact_auc(scores, labels), 4)
 
+    @parameterized.parameters(1e-4, 1e-8, 1e-20)
+    def test_rare_events_are_told_apart(self, scale):
+        scores, labels = clicks(0, 2000)
+        for found in (scores * scale, 1 - (1 - scores) * max(scale, 1e-4)):
+            auc = finish(jaxdist.auc(found, labels))
+            self.assertAlmostEqual(auc, exact_auc(scores, labels), delta=2e-3)
+
     @parameterized.parameters(0, 1)
     def test_one_class_gives_a_half(self, label):
         self.assertEqual(finish(jaxdist.auc(np.array([0.1, 0.9]), np.full(2, label))), 0.5)
@@ -120,7 +127,7 @@ class ClickThroughTest(parameterized.TestCase):
         expected = {
             "loss": np.mean((scores - labels) ** 2),
             "auc": exact_auc(scores, labels),
-            "ctr/auc": exact_auc(index, labels),
+            "ctr/auc": exact_auc(scores, labels),
             "ctr/bucket_error": exact_bucket_error(*histograms),
             "ctr/mae": np.mean(np.abs(scores - labels)),
             "ctr/rmse": np.sqrt(np.mean((scores - labels) ** 2)),
@@ -137,7 +144,8 @@ class ClickThroughTest(parameterized.TestCase):
         for found in (trainer.evaluate(state, batches), trainer.step(state, (scores, labels))[1]):
             self.assertCountEqual(found, expected)
             for name, value in expected.items():
-                self.assertAlmostEqual(float(found[name]), value, delta=5e-5, msg=name)
+                delta = 1e-3 if name == "ctr/auc" else 5e-5  # It has few bins.
+                self.assertAlmostEqual(float(found[name]), value, delta=delta, msg=name)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import optax
 from absl.testing import absltest, parameterized
@@ -9,6 +10,12 @@ from absl.testing import absltest, parameterized
 import jaxdist
 from tests import models
 from tests.training.models_test import Net, net_losses
+
+APART = {"batch_view": "per_replica"}
+
+
+def noisy(p, batch, key):
+    return models.mlp_losses(p, batch) * jax.random.uniform(key, batch["y"].shape)
 
 
 def masked_mean(p, batch, key):
@@ -18,13 +25,18 @@ def masked_mean(p, batch, key):
 
 class ChecksTest(parameterized.TestCase):
     @parameterized.named_parameters(
-        ("sound", net_losses, lambda: Net(jaxdist.REPLICA_AXIS), None, None),
-        ("batch_norm", net_losses, Net, "norm.var", "BatchNorm"),
-        ("dropout", net_losses, lambda: Net(jaxdist.REPLICA_AXIS, 0.5), "first.kernel", "dropout"),
-        ("masked_mean", masked_mean, models.mlp, "w2", "masked mean"),
+        ("batch_norm", net_losses, Net, {}, None, None),
+        ("masked_mean", masked_mean, models.mlp, {}, None, None),
+        ("shared_norm_apart", net_losses, lambda: Net(jaxdist.REPLICA_AXIS), APART, None, None),
+        ("batch_norm_apart", net_losses, Net, APART, "norm.var", "in BatchNorm"),
+        ("masked_mean_apart", masked_mean, models.mlp, APART, "w2", "checks_test.py:"),
+        ("micro_batches", net_losses, Net, {"micro_batches": 2}, "norm.var", "micro_batches"),
+        ("noise", noisy, models.mlp, {}, "w2", "random numbers"),
     )
-    def test_equivalence_names_the_weight_and_the_cause(self, loss_fn, model, weight, cause):
-        trainer = jaxdist.DataParallel(loss_fn, optax.adam(0.1), replicas=2)
+    def test_equivalence_names_the_weight_and_the_cause(
+        self, loss_fn, model, options, weight, cause
+    ):
+        trainer = jaxdist.DataParallel(loss_fn, optax.adam(0.1), replicas=2, **options)
         findings = jaxdist.check_equivalence(trainer, model(), *models.mlp_batches(8))
         self.assertEqual(findings.ok, weight is None, findings)
         if weight:

@@ -45,7 +45,8 @@ def floats(net):
 
 
 class ModelsTest(parameterized.TestCase):
-    def test_nnx_with_shared_statistics_a_tied_weight_and_a_mask(self):
+    @parameterized.parameters("auto", "per_replica")
+    def test_nnx_with_shared_statistics_a_tied_weight_and_a_mask(self, view):
         def matrices(params):
             return jax.tree.map(lambda p: p.ndim > 1, params)
 
@@ -61,7 +62,7 @@ class ModelsTest(parameterized.TestCase):
             reference.update(net, nnx.grad(lambda net: net_losses(net, batch).mean())(net))
 
         given = Net(jaxdist.REPLICA_AXIS)
-        trainer = jaxdist.DataParallel(net_losses, optimizer, replicas=4)
+        trainer = jaxdist.DataParallel(net_losses, optimizer, replicas=4, batch_view=view)
         state, _ = models.train(trainer, given, batches)
         for batch in batches:
             step(expected, reference, batch)
@@ -75,12 +76,15 @@ class ModelsTest(parameterized.TestCase):
             name for bucket in trainer.traffic(state, batches[0]).buckets for name in bucket.names
         ]
         self.assertEqual(
-            [name for name in sent if "kernel" in name], ["first.kernel", "second.kernel"]
+            [name for name in sent if "kernel" in name],
+            ["first.kernel", "second.kernel"] if view == "per_replica" else [],
         )
 
     def test_statistics_of_each_replica_are_averaged(self):
         (batch,), net = models.mlp_batches(8), Net()
-        trainer = jaxdist.DataParallel(net_losses, optax.sgd(0.1), replicas=2)
+        trainer = jaxdist.DataParallel(
+            net_losses, optax.sgd(0.1), replicas=2, batch_view="per_replica"
+        )
         state, _ = models.train(trainer, net, [batch])
         halves = np.asarray(net.first(batch["x"])).reshape(2, 4, 5)
         models.assert_close(trainer.model(state).norm.var[...], 0.5 + 0.5 * halves.var(1).mean(0))
@@ -127,12 +131,12 @@ class ModelsTest(parameterized.TestCase):
             new = {**m, "mean": x.mean(), "seen": m["seen"] + x[0].astype(int)}
             return jaxdist.Loss(m["act"](m["w"] * x) ** m["power"], model=new)
 
-        trainer = jaxdist.DataParallel(loss_fn, optax.sgd(0.1), replicas=3)
+        trainer = jaxdist.DataParallel(loss_fn, optax.sgd(0.1), replicas=3, trainable="w".__eq__)
         state, _ = models.train(trainer, model, [np.array([1.0, 2.0, 3.0])])
         trained = trainer.model(state)
         self.assertEqual((trained["power"], trained["act"]), (2, jnp.abs))
         models.assert_close([trained["w"], trained["mean"]], [1 - 0.2 * 14 / 3, 2.0])
-        self.assertEqual(trained["seen"], -69999)  # Replica 0's, on all.
+        self.assertEqual(trained["seen"], -69999)
         self.assertTrue(jaxdist.check_drift(state))
 
     @parameterized.parameters(jaxdist.GradAllReduce(), jaxdist.LocalSGD(3))

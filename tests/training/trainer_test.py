@@ -1,5 +1,6 @@
 """Batches, metrics, compilation and errors of the trainer."""
 
+import collections
 import contextlib
 
 import jax
@@ -46,10 +47,11 @@ class BatchesTest(parameterized.TestCase):
         }[form]()
         given = iter(given)
         state, _ = trainer.step(trainer.init(models.mlp()), next(given))
+        traces.clear()
         with compilations() as events:
             for batch in given:
                 state, _ = trainer.step(state, batch)
-        self.assertEqual((len(events), len(traces)), (0, 1))
+        self.assertEqual((len(events), len(traces)), (0, 0))
         expected, _ = models.on_one_device(optax.sgd(0.1), models.mlp(), batches)
         models.assert_close(trainer.model(state), expected)
 
@@ -93,13 +95,34 @@ class BatchesTest(parameterized.TestCase):
         models.assert_close((trainer.model(state), losses), expected)
         every_row = np.concatenate([models.mlp_losses(expected[0], batch) for batch in batches])
         models.assert_close(trainer.evaluate(state, batches)["loss"], every_row.mean())
-        with self.assertRaisesRegex(ValueError, "loss is a scalar.*7 rows.*Return per-row values"):
-            trainer.step(state, *models.mlp_batches(7))
-        self.assertEqual(trainer.step(state, batches[0])[0].step, 3)
+        views = [trainer.explain(state, batch).view for batch in models.mlp_batches(8, 7)]
+        self.assertEqual(views, ["per_replica", "whole"])
+
+    def test_any_number_of_lengths_compiles_once_each(self):
+        trainer = make(lambda w, x, key: (x - w).sum(axis=1), replicas=1)
+        state, batches = trainer.init(0.0), [np.ones((2, length)) for length in range(1, 35)]
+        for expected in (len(batches), 0):
+            with compilations() as events:
+                for batch in batches:
+                    state, _ = trainer.step(state, batch)
+            self.assertLen(events, expected)
+
+    @parameterized.parameters("auto", "whole", "per_replica")
+    def test_a_mapping_with_scalars_and_foreign_arrays(self, view):
+        class Foreign:  # Such as a torch tensor.
+            shape = (5,)
+
+            def __array__(self, dtype=None, copy=None):
+                return np.arange(5)
+
+        trainer = make(lambda w, b, key: w * b["x"] * b["rate"] + b["inner"]["n"], batch_view=view)
+        batch = collections.UserDict(x=Foreign(), rate=0.5, inner=collections.UserDict(n=3))
+        state, losses = models.train(trainer, 1.0, [batch, trainer.local_batch(batch)])
+        models.assert_close((losses, trainer.model(state)), ([4.0, 3.9], 0.8))
 
     @parameterized.parameters(
         ({"x": np.ones(4), "y": np.ones(3)}, ValueError, r"batch\['y'\] has 3 rows.*\['x'\] has 4"),
-        ({"x": np.ones(4), "rate": 0.1}, ValueError, r"batch\['rate'\] is a scalar"),
+        ({"rate": 0.1}, ValueError, "holds no arrays with a leading axis"),
         ({"x": np.array(["a", "b"])}, TypeError, r"batch\['x'\] holds <U1, not numbers"),
         ({"id": np.array([1, 2**40])}, ValueError, r"\['id'\] holds 1099511627776.*fit int32"),
         ({"x": np.ones(0)}, ValueError, "no rows"),
@@ -138,8 +161,7 @@ class MetricsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (lambda x: (x, {}), TypeError, "The loss holds a tuple"),
-        (lambda x: x.ravel(), ValueError, r"shape \(6,\), but loss_fn was given 2 rows"),
-        (lambda x: jaxdist.Loss(x, x[:, 0]), ValueError, r"its weights have shape \(2,\)"),
+        (lambda x: jaxdist.Loss(x, x[:, 0]), ValueError, r"its weights have shape \(8,\)"),
         (lambda x: jaxdist.Loss(x, metrics={"loss": x}), ValueError, "named 'loss'"),
         (lambda x: jaxdist.Loss(x, model={"v": x}), ValueError, "Loss.model has 'v'"),
         (lambda x: jaxdist.Loss(x, model={"n": 2}), ValueError, "Loss.model has 'n'"),
