@@ -1,6 +1,7 @@
 """Runs a bundle or a program on feed files, or else on seeded random feeds.
 
 usage: jaxdist run PATH [--feed=[NAME=]FILE]... [--output=NAME]... [--json] [--out=FILE.npz]
+                   [--function=NAME]
 
 A feed file is .npy or a table as text, or one .npz with all inputs by name. If an output is not
 finite, the first operation and module that made it so are named, and the exit status is 1. A
@@ -37,6 +38,7 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_bool("json", False, text, flag_values=flags)
     absl_flags.DEFINE_integer("seed", 0, "For random feeds.", lower_bound=0, flag_values=flags)
     _programs.define_sizes(flags, "random feeds")
+    _programs.define_function(flags)
     _programs.define_program(flags)
 
 
@@ -83,6 +85,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         batch_size=flags.batch_size,
         sizes=_programs.sizes(flags),
         seed=flags.seed,
+        function=flags.function,
         header=flags.header,
     )
     if flags.out:

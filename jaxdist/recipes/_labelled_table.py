@@ -1,6 +1,5 @@
 """Reads the classifier's rows from a table: one column of labels, and numbers in the others."""
 
-import collections
 import math
 import os
 import re
@@ -14,6 +13,8 @@ from jaxdist import tables
 
 _ROW_NUMBERS = re.compile(r"(row[\W_]?)?(id|index|idx|no\.?|#)?|unnamed: 0", re.IGNORECASE)
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
+# A terminal's colours, HTML's tags, and characters that cannot be seen.
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+( [^<>]*)?/?>|[\xad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 class LabelledTable(NamedTuple):
@@ -99,15 +100,30 @@ def _labels(cells: list[str], codes: np.ndarray, lines: np.ndarray, mark: str) -
         numbers = [float(cell.replace(",", ".")) for cell in cells]
         if all(map(math.isfinite, numbers)):
             return np.array(numbers)[codes]
-    spellings: dict[str, dict[str, int]] = collections.defaultdict(dict)
-    for cell, first in zip(cells, firsts, strict=True):
-        if len(cell) > 1:  # "a" and "A" may well be two classes.
-            spellings[cell.casefold()].setdefault(cell, lines[first])
-    for found in spellings.values():
-        if len(found) > 1:
-            (one, line), (other, later), *_ = found.items()
-            raise ValueError(
-                f"line {later}: the label {other!r} differs from {one!r} in line {line} only in "
-                "letter case. Spell them alike, or if they are two classes, more unlike."
-            )
+    _check_spellings(cells, lines[firsts])
     return np.array(cells, np.dtypes.StringDType())[codes]
+
+
+def _check_spellings(labels: Sequence[str], lines: np.ndarray) -> None:
+    """Refuses two spellings of what is probably one label, which would split its class."""
+    seen: dict[str, tuple[str, int]] = {}
+    for line, label in sorted(zip(lines, labels, strict=True)):
+        first, first_line = seen.setdefault(_bare(label), (label, line))
+        if label != first:
+            is_case = label.casefold() == first.casefold()
+            how = "letter case" if is_case else "punctuation, markup or the form of its letters"
+            raise ValueError(
+                f"line {line}: the label {label!r} differs from {first!r} in line {first_line} "
+                f"only in {how}. Spell them alike, or if they are two classes, more unlike."
+            )
+
+
+def _bare(label: str) -> str:
+    """Returns a label without its decoration. Signs stay, as in "A+" and "<=50K"."""
+    text = _MARKUP.sub("", label)
+    if any(unicodedata.east_asian_width(letter) == "F" for letter in text):
+        text = unicodedata.normalize("NFKC", text)
+    text = re.sub(r"""^(\*\*?|__?|[`'"])(.+)\1$""", r"\2", text.rstrip(".,; ")).strip()
+    if not any(map(str.isalnum, text)):  # Such as ratings in stars.
+        return label
+    return text.casefold() if len(text) > 1 else text  # "a" and "A" may well be two classes.

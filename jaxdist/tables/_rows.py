@@ -141,9 +141,11 @@ def _values(row: Record, layout: Layout, exact: bool, coders: Coders) -> list[fl
     cells = row.cells + [""] * min(row.empty, width - len(row.cells))
     if layout.names and len(cells) != width:
         split = len(cells) > width and layout.separator == ","
+        text = layout.separator.join(cells[:40])
+        shown = text if len(text) <= 40 else f"{text[:37]}..."
         raise ValueError(
             f"line {row.line}: the header in line {layout.header_line} is {width} wide, "
-            f"but this row is {len(cells)}. Name each column, remove any "
+            f"but this row is {len(cells)}: {shown!r}. Give each column one value, remove any "
             "title or footer"
             + (", and write no decimal comma or thousands separator." if split else ".")
         )
@@ -155,12 +157,15 @@ def _values(row: Record, layout: Layout, exact: bool, coders: Coders) -> list[fl
                 code(cell) if code else _numbers.to_number(cell, layout.decimal_mark, exact)
             )
     except ValueError as error:
-        hint = ""
-        is_first = row.line == layout.first.line and not _numbers.is_missing(cells[len(values)])
-        if is_first and 2 * sum(map(_numbers.is_number, cells)) <= len(cells):
-            hint = " If this is a title or a second header row, remove it."
+        is_first = row.line == layout.first.line
+        hint = " If this is a title or a row of units, remove it." * (is_first and _is_words(cells))
         raise ValueError(f"{_place(layout, row.line, len(values))}: {error}{hint}") from None
     return values
+
+
+def _is_words(cells: Sequence[str]) -> bool:
+    given = [cell for cell in cells if not _numbers.is_missing(cell)]
+    return 2 * sum(map(_numbers.is_number, given)) <= len(given) > 0
 
 
 def _place(layout: Layout, line: int, column: int) -> str:

@@ -151,6 +151,15 @@ class CommandsTest(parameterized.TestCase):
             "overwrite", command("run", self.bundle, f"--feed={feed}", f"--out={feed}")[2]
         )
 
+    def test_run_takes_one_of_several_functions(self):
+        spec, bundle = [jaxdist.InputSpec([None])], self.folder / "two"
+        functions = {"add": (lambda _, x: x + 1, spec), "negate": (lambda _, x: -x, spec)}
+        jaxdist.save({}, bundle, functions=functions)
+        (feed := self.folder / "x.csv").write_text("3\n4\n")
+        run = "run", bundle, f"--feed={feed}", "--json"
+        self.assertEqual(command(*run, "--function=negate"), (0, "[[-3.0, -4.0]]\n", ""))
+        self.assertRegex(command(*run)[2], "add.*negate")
+
     def test_run_is_told_whether_column_numbers_are_a_header(self):
         (feed := self.folder / "x.csv").write_text("0,1,2,3\n4,5,6,7\n")
         run = "run", self.bundle, f"--feed={feed}", "--json"

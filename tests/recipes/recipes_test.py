@@ -158,6 +158,8 @@ class TableTest(RecipeTest):
     @parameterized.parameters(
         ([2022, 2020, 2021, "2020.0"], (2020, 2021, 2022)),
         ([10, 9, -1, 9], (-1, 9, 10)),
+        (["A+", "A-", "A", "<=A"], ("<=A", "A", "A+", "A-")),
+        (["*", "***", "<s>", "</s>"], ("*", "***", "</s>", "<s>")),
         (["a", "A", "none", 1], ("1", "A", "a", "none")),
     )
     def test_classes_are_the_sorted_labels(self, labels, classes):
@@ -171,8 +173,14 @@ class TableTest(RecipeTest):
         (table() + "1,red,3,ant\n", "line 22, column 'b': 'red' is not a number.*--ignore"),
         (table() + "1,2,3,\n", "line 22, column 'kind': the label is missing"),
         (table() + "1,2,3,Ant\n", "line 22: the label 'Ant' differs from 'ant' in line 2"),
+        (table() + "1,2,3,ant.\n", "line 22: the label 'ant.' differs from 'ant' .* punctuation"),
+        (table() + "1,2,3,\uff41nt\n", "line 22: the label .* differs from 'ant'"),
+        (table() + "1,2,3,**ant**\n", "line 22: the label .* differs from 'ant'"),
+        (table() + "1,2,3,<b>ant</b>\n", "line 22: the label .* differs from 'ant'"),
+        (table() + "1,2,3,\x1b[1mant\x1b[0m\n", "line 22: the label .* differs from 'ant'"),
+        (table("a,b,c,kind\n,cm,cm,"), "line 2, column 'a': .* row of units"),
         (table() + "1,2,3,Total\n", "line 22: 'Total' looks like a footer"),
-        (table() + "1,2,ant\n", "line 22: the header in line 1 is 4 wide, but this row is 3"),
+        (table() + "1,2,ant\n", "line 22: the header in line 1 is 4 wide, .* is 3: '1,2,ant'"),
         (labelled(Y / 2), "the column 'kind' holds 0.5, which is no class"),
         (npz(x=X, y=Y), "it is an .npz file"),
     )

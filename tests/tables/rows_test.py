@@ -42,6 +42,11 @@ class RowsTest(absltest.TestCase):
                 found = np.concatenate([rows.values for rows in blocks])
                 np.testing.assert_array_equal(found, np.insert(numbers, column, codes, axis=1))
 
+    def test_typographic_and_wide_signs(self):
+        layout = tables.find_layout("\u22121.5,\uff0d\uff12\uff0e\uff15\n".encode())
+        (rows,) = tables.read_rows(layout, np.float32)
+        self.assertEqual(rows.values.tolist(), [[-1.5, -2.5]])
+
     def test_a_fault_far_down_has_its_line(self):
         layout = tables.find_layout(b"a,b\n\n" + b"1,2\n" * 100_000 + b"1,300\n")
         with self.assertRaisesRegex(
