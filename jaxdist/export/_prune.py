@@ -186,5 +186,6 @@ def prune(
         result=_result_layout(signature, results),
         constraints=constraints,
         state=changed,
+        branches=tuple(branch for branch in signature.branches if branch[0] in constraints),
     )
     return tracing.Traced(jaxpr, signature, traced.scope)

@@ -1,6 +1,7 @@
 """`save`: writes a model as a bundle."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -75,14 +76,14 @@ def _drafts(
         statics[name] = _static.respecified(static, spec, ())
     drafts = {}
     for name, static in _share_out(constraints, statics).items():
+        kept = functools.partial(_prune.output_positions, outputs[name], option="output_spec")
         try:
-            traced = static._trace(saving=True)
+            traced = static._trace(saving=True, kept=None if outputs[name] is None else kept)
         except Exception as error:
             if name != bundles.CALL:
                 error.add_note(f"This came of tracing the function {name!r} for jaxdist.save.")
             raise
-        returned = traced.signature.outputs[: traced.signature.results]
-        results = _prune.output_positions(outputs[name], returned, "output_spec")
+        results = kept(traced.signature.outputs[: traced.signature.results])
         prunes = any(choice[name] is not None for choice in (outputs, inputs, offered))
         drafts[name] = _Draft(traced, results, prunes, inputs[name], offered[name])
     return drafts

@@ -14,7 +14,16 @@ import jax
 from jaxdist import _names
 from jaxdist.export import _constants, _state
 from jaxdist.export._loaded import LoadedFunction, LoadedModel
-from jaxdist.program import Program, Variable, check_shapes, conform, module_scopes, tracing, trees
+from jaxdist.program import (
+    Program,
+    Variable,
+    branches,
+    check_shapes,
+    conform,
+    module_scopes,
+    tracing,
+    trees,
+)
 
 _OMITTED = object()
 
@@ -169,7 +178,7 @@ class StaticFunction:
             self._shared["compiled", stateful] = jit(static_function)
         return self._shared["compiled", stateful]
 
-    def _trace(self, *, saving: bool = False) -> tracing.Traced:
+    def _trace(self, *, saving: bool = False, kept: Any = None) -> tracing.Traced:
         """Traces the model. For saving, that is in eval mode, and with its changes as outputs."""
         if self.input_spec is None and "latest" not in self._shared:
             raise ValueError(
@@ -190,7 +199,7 @@ class StaticFunction:
         names = self._parameters()[: len(args)]
         names += [*(f"input{i}" for i in range(len(names), len(args))), *kwargs]
         specs = [*args, *kwargs.values()]
-        return tracing.trace(model, specs, arrays, names, self.constraints)
+        return branches.trace(model, specs, arrays, names, self.constraints, kept)
 
 
 def as_static(model: Any, variables: Any = None) -> StaticFunction:

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
-from jaxdist.program import _drawing, _files, bundles, mlir, tracing
+from jaxdist.program import _drawing, _files, branches, bundles, mlir, tracing
 from jaxdist.program._graph import Collective, Graph, Op, build_graph
 from jaxdist.program._paths import local_path, write_whole
 from jaxdist.program._runner import Runner
@@ -76,7 +76,7 @@ class Program:
         """
         parameters = tracing.positional_names(fn)[variables is not None :]
         call = fn if variables is not None else lambda _, *args: fn(*args)
-        traced = tracing.trace(call, specs, variables or {}, parameters, constraints)
+        traced = branches.trace(call, specs, variables or {}, parameters, constraints)
         return cls(*tracing.lower(traced, platforms), jaxpr=traced.jaxpr)
 
     @classmethod

@@ -144,11 +144,12 @@ class Runner:
 
     def _call(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         args = [mlir.to_physical(value) for value in (*weights, *inputs)]
-        check_shapes(self._ins, [arg.shape for arg in args], self._signature.constraints)
+        signature = self._signature
+        check_shapes(self._ins, [a.shape for a in args], signature.constraints, signature.branches)
         unknown_sizes = any(-1 in variable.dims for variable in self._outs)
         function = self._special(args) if unknown_sizes else self._general
         results = function(*_varying_like(args, args))
-        outputs = zip(self._signature.outputs, results, strict=True)
+        outputs = zip(signature.outputs, results, strict=True)
         return [mlir.from_physical(variable.dtype, value) for variable, value in outputs]
 
     def weights(self, variables: Any) -> list[Any]:

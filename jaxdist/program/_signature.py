@@ -1,6 +1,7 @@
 """What a program takes and returns, and the checks of a call against it."""
 
 import dataclasses
+import functools
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdist._compat.sizes import value_at
 from jaxdist.program import trees
-from jaxdist.program._spec import SYMBOL, Variable, as_dtype, dtype_name, symbols, type_text
+from jaxdist.program._spec import Variable, as_dtype, dtype_name, symbols, type_text
 
 _VERSION = 2
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "==": operator.eq}
@@ -31,6 +33,7 @@ class Signature:
         kept: Which of the weights and inputs `main` takes, if not all.
         named: False for a program from another tool, whose weights are inputs like any other.
         state: The weights that a call changes. The last outputs are their new values.
+        branches: The constraints that keep out a branch of the model, each with its condition.
     """
 
     weights: tuple[Variable, ...]
@@ -44,6 +47,7 @@ class Signature:
     kept: tuple[int, ...] | None = None
     named: bool = True
     state: tuple[str, ...] = ()
+    branches: tuple[tuple[str, str], ...] = ()
 
     @property
     def parameters(self) -> list[Variable]:
@@ -76,6 +80,7 @@ class Signature:
             "devices": self.devices,
             "named": int(self.named),
             "state": list(self.state),
+            "branches": [list(branch) for branch in self.branches],
         } | ({} if self.kept is None else {"kept": list(self.kept)})
 
     @classmethod
@@ -109,6 +114,7 @@ class Signature:
             tuple(data["kept"]) if "kept" in data else None,
             bool(data["named"]),
             tuple(data["state"]) if data["version"] > 1 else (),
+            tuple((str(rule), str(condition)) for rule, condition in data.get("branches", ())),
         )
         signature._validate()
         return signature
@@ -201,10 +207,14 @@ def _narrow(variable: Variable, array: np.ndarray) -> np.ndarray:
     return narrow
 
 
+@functools.lru_cache(maxsize=1024)
+def _parsed(expression: str) -> Any:
+    return jax.export.symbolic_shape(expression)[0]
+
+
 def evaluate(expression: str, sizes: Mapping[str, int]) -> int:
-    """Returns the value of a size such as `2*t`."""
-    text = SYMBOL.sub(lambda symbol: str(sizes[symbol[0]]), expression)
-    return int(jax.export.symbolic_shape(text)[0])
+    """Returns the value of a size such as `2*t` or `mod(t, 4)`."""
+    return int(value_at(_parsed(expression), sizes))
 
 
 def holds(constraint: str, sizes: Mapping[str, int]) -> bool:
@@ -213,7 +223,10 @@ def holds(constraint: str, sizes: Mapping[str, int]) -> bool:
 
 
 def check_shapes(
-    variables: Sequence[Variable], shapes: Sequence[Sequence[Any]], constraints: Sequence[str] = ()
+    variables: Sequence[Variable],
+    shapes: Sequence[Sequence[Any]],
+    constraints: Sequence[str] = (),
+    branches: Sequence[tuple[str, str]] = (),
 ) -> None:
     """Raises a ValueError that names the input whose rank or size does not fit."""
     sizes: dict[str, int] = {}
@@ -238,7 +251,11 @@ def check_shapes(
             else:
                 origins.setdefault(dim, f"axis {axis} of input {variable.name!r}")
     rules = [(c, f"The inputs break the constraint {c!r}") for c in constraints]
-    for rule, problem in (*derived, *rules):
+    unsaved = [
+        (rule, f"The model takes a branch that this program lacks where {condition}")
+        for rule, condition in branches
+    ]
+    for rule, problem in (*derived, *unsaved, *rules):
         used = symbols([rule])
         if all(name in sizes for name in used) and not holds(rule, sizes):
             found = ", ".join(f"{name} is {sizes[name]} in {origins[name]}" for name in used)

@@ -111,7 +111,7 @@ def scope_of(values: Iterable[Any]) -> Any:
     return next((size.scope for size in sizes), jax.export.SymbolicScope())
 
 
-def _scope(specs: Sequence[Any], inputs: Sequence[Variable], constraints: Sequence[str]) -> Any:
+def new_scope(specs: Sequence[Any], inputs: Sequence[Variable], constraints: Sequence[str]) -> Any:
     if isinstance(constraints, str):
         raise TypeError(f"constraints must be a list, such as [{constraints!r}].")
     inherited = compat.constraints_of(scope_of(filter(is_spec, flatten_specs(list(specs))[0])))
@@ -187,7 +187,7 @@ def trace(
 ) -> Traced:
     """Traces `fn(variables, *arguments)`, whose arguments are called `parameters`."""
     inputs, arguments = describe_inputs(specs, parameters)
-    scope = scope or _scope(specs, inputs, constraints)
+    scope = scope or new_scope(specs, inputs, constraints)
     for name, value in variables.items():
         if not (isinstance(name, str) and hasattr(value, "shape") and hasattr(value, "dtype")):
             raise TypeError(
