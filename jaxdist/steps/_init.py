@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import _names, cluster, placement
+from jaxdist._compat import jaxprs
 from jaxdist.placement import WHOLE, raw
 from jaxdist.steps._setup import Setup
 from jaxdist.steps._sources import Source, given_buffers, on_host, source_of, without_addresses
@@ -92,11 +93,27 @@ def with_model(setup: Setup, state: TrainState, model: Any) -> TrainState:
                 "one that `init` was given."
             )
     arrays = source.arrays | source.make()
-    given = given_buffers(layout, {MODEL + name: array for name, array in arrays.items()})
+    named = {MODEL + name: array for name, array in arrays.items()}
+    given = given_buffers(layout, named | _anchors(setup, {n: arrays[n] for n in layout.trained}))
     pairs = zip(layout.buffers, buffers, strict=True)
     return TrainState(
         layout, [given[b] if b in given else copied(x) for b, x in pairs], state._step
     )
+
+
+def _anchors(setup: Setup, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the strategy's own copies of the weights, which would pull the old ones back."""
+
+    def leaves(params: Mapping[str, Any]) -> dict[str, Any]:
+        return strategy_leaves(setup.strategy.init(dict(params)))
+
+    specs = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in params.items()}
+    jaxpr, shapes = jax.make_jaxpr(leaves, return_shape=True)(specs)
+    outputs = zip(sorted(shapes), jaxpr.jaxpr.outvars, strict=True)
+    source = jaxprs.copied_inputs(jaxpr)
+    copies = [name for name, var in outputs if source(var) is not None]
+    fresh = leaves(params) if copies else {}
+    return {name: fresh[name] for name in copies}
 
 
 def _described(spec: Any) -> str:

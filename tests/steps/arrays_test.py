@@ -88,7 +88,7 @@ class WhatIsTrainedTest(parameterized.TestCase):
 
 class ChangesTest(parameterized.TestCase):
     @parameterized.parameters(
-        {}, {"batch_view": "whole"}, {"micro_batches": 1, "compute_dtype": "bfloat16"}
+        {}, {"batch_view": "whole"}, {"compute_dtype": "bfloat16"}
     )
     def test_a_teacher_follows_its_student(self, **options):
         def loss_fn(pair, x, key):
@@ -110,7 +110,7 @@ class ChangesTest(parameterized.TestCase):
         expected = trained(lambda model, x, key: model(x), linear())
         models.assert_close(nnx.state(trained(loss_fn, linear())), nnx.state(expected))
 
-    @parameterized.parameters(0, np.zeros((), jnp.bfloat16))
+    @parameterized.parameters((0,), (np.zeros((), jnp.bfloat16),))
     def test_model_state_that_widens_is_named(self, start):
         def loss_fn(model, x, key):
             model.baseline.set_value(0.9 * model.baseline.get_value() + 0.1 * x.mean())
