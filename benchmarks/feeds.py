@@ -34,6 +34,7 @@ def main():
         "floats": (text(floats, "%.6f"), 64, "float32"),
         "pixels": (text(random.integers(256, size=(100, 784)), "%d"), 784, "float32"),
         "tokens": (text(random.integers(50_000, size=(100, 512)), "%d", " "), 512, "int32"),
+        "a column of True": (text(floats, "%.6f").replace("\n", ",True\n"), 65, "float32"),
         "one column": (text(floats.reshape(-1, 1), "%.6f"), 1, "float32"),
         "decimal commas": (text(floats, "%.6f", ";").replace(".", ","), 64, "float32"),
         "a comma after each row": (text(floats, "%.6f").replace("\n", ",\n"), 64, "float32"),

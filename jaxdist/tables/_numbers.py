@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-_BOOLEANS = {"true": "1", "false": "0"}
+BOOLEANS = {"true": "1", "false": "0"}
 _MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"})
 _WITH_COMMA = re.compile(r"[-+\u2212]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.'\u2019\s]\d{3})+([.,]\d+)?")
@@ -22,7 +22,7 @@ def _plain(cell: str, decimal_mark: str) -> str:
     """Returns a stripped cell as Python spells numbers, or else as something that is none."""
     if decimal_mark == ",":
         cell = cell.replace(".", "?").replace(",", ".")
-    return _BOOLEANS.get(cell.lower()) or cell.translate(_SIGNS)
+    return BOOLEANS.get(cell.lower()) or cell.translate(_SIGNS)
 
 
 def is_number(cell: str) -> bool:

@@ -101,15 +101,29 @@ def _load(block: list[str], layout: Layout, dtype: np.dtype, coders: Coders) -> 
         column: lambda cell, code=code: code(cell.translate(swap).strip())
         for column, code in coders.items()
     }
-    values = np.loadtxt(
-        io.StringIO("".join(block).translate(swap)) if swap else block,
-        dtype if _is_exact(dtype) else np.float64,
-        comments=None,
-        delimiter=None if layout.separator == " " else layout.separator.translate(swap),
-        converters=converters or None,
-        quotechar='"',
-        ndmin=2,
-    )
+    for column, cell in enumerate(layout.first.cells):
+        if cell.lower() in _numbers.BOOLEANS:
+            converters.setdefault(column, lambda cell: _numbers.BOOLEANS[cell.strip().lower()])
+
+    text = "".join(block)
+
+    def parse(as_type: Any) -> np.ndarray:
+        if as_type != np.float64 and not text.isascii():
+            raise ValueError("NumPy's parser of integers takes some letters for digits.")
+        return np.loadtxt(
+            io.StringIO(text.translate(swap)) if swap else block,
+            as_type,
+            comments=None,
+            delimiter=None if layout.separator == " " else layout.separator.translate(swap),
+            converters=converters or None,
+            quotechar='"',
+            ndmin=2,
+        )
+
+    try:
+        values = parse(np.uint64)  # Pixels and tokens are parsed much faster as integers.
+    except ValueError:
+        values = parse(dtype if _is_exact(dtype) else np.float64)
     if np.isinf(values).any() or _numbers.unfit(values, dtype).any():  # 1e999 is read as inf.
         raise ValueError("A number may not fit.")
     return values.astype(dtype)

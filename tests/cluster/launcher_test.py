@@ -110,7 +110,13 @@ class LauncherTest(parameterized.TestCase):
     def test_slurm_script_of_the_docs_requeues_after_sigterm_alone(self, status, expected):
         page = (jobs.ROOT / "docs" / "clusters.md").read_text()
         script = page[page.index("#!/bin/bash") :].split("```")[0]
-        slurm = f'SLURM_JOB_ID=7; srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}\n'
+        # Where srun ends the other ranks after a failure, it returns their status of 143.
+        slurm = f"""
+            SLURM_JOB_ID=7
+            srun() {{ [[ {status} = 0 || $* = *--kill-on-bad-exit=0* ]] || return 143
+                      return {status}; }}
+            scontrol() {{ echo "$@"; }}
+        """
         ending = subprocess.run(["bash", "-c", slurm + script], capture_output=True, text=True)
         self.assertEqual((ending.returncode, ending.stdout), (status, expected))
 

@@ -47,6 +47,19 @@ class RowsTest(absltest.TestCase):
         (rows,) = tables.read_rows(layout, np.float32)
         self.assertEqual(rows.values.tolist(), [[-1.5, -2.5]])
 
+    def test_later_rows_may_be_of_another_kind_than_the_first(self):
+        for row, expected in (("1.5,FALSE", [1.5, 0]), ("-3,0.5", [-3, 0.5]), ("1e2,2", [100, 2])):
+            layout = tables.find_layout(f"7,True\n{row}\n".encode())
+            (rows,) = tables.read_rows(layout, np.float32)
+            self.assertEqual(rows.values.tolist(), [[7, 1], expected])
+
+    def test_no_letter_passes_for_a_digit(self):
+        for dtype in (np.float32, np.int64):
+            for letter in "\u01fe\u01ff\u04fe\u0761\u20ac\u5143":
+                layout = tables.find_layout(f"1,2\n3,4{letter}\n".encode())
+                with self.assertRaisesRegex(ValueError, "line 2, column 2: .* is not a number"):
+                    list(tables.read_rows(layout, dtype))
+
     def test_a_fault_far_down_has_its_line(self):
         layout = tables.find_layout(b"a,b\n\n" + b"1,2\n" * 100_000 + b"1,300\n")
         with self.assertRaisesRegex(
