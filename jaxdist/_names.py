@@ -215,14 +215,14 @@ def split(model: Any) -> tuple[Skeleton, dict[str, Any]]:
 
 
 def with_floats_as_arrays(model: Any) -> Any:
-    """Makes arrays of the Python floats beside NNX modules, which NNX would keep as settings."""
+    """Makes arrays of the floats beside NNX modules, which NNX would keep as settings."""
     if _is_module(model) or not modules(model):
         return model
     leaves, treedef = jax.tree.flatten(model, is_leaf=_is_module)
     pairs = zip(leaves, _roles(model, (), None, Role.BARE, False), strict=True)
     return treedef.unflatten(
         np.asarray(leaf, jnp.result_type(leaf))
-        if isinstance(leaf, float) and not in_field
+        if isinstance(leaf, np.inexact) or (isinstance(leaf, float) and not in_field)
         else leaf
         for leaf, (_, _, in_field) in pairs
     )

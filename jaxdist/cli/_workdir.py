@@ -17,6 +17,7 @@ SUMMARY = "summary.json"
 
 _FORMAT = 1
 _MAX_MEBIBYTES = 1
+_FIXED_IN_EARLY_RUNS = {"depth": 4, "width": 192, "heads": 4, "context": 64}
 _ELSEWHERE = "choose another --workdir."
 
 
@@ -36,7 +37,7 @@ def _saved_settings(path: pathlib.Path) -> dict[str, Any]:
         raise ValueError(f"{error} Restore it, or {_ELSEWHERE}") from None
     try:
         if config["format"] <= _FORMAT:
-            return dict(config["settings"])
+            return _FIXED_IN_EARLY_RUNS | config["settings"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(
             f"{path} is damaged, or not from jaxdist train. Restore it, or {_ELSEWHERE}"

@@ -30,6 +30,13 @@ from jaxdist.cli import _strategy_flags, _workdir
 if TYPE_CHECKING:
     from jaxdist.recipes import Recipe
 
+_SHAPE = {
+    "depth": (4, "number of blocks"),
+    "width": (192, "width"),
+    "heads": (4, "number of attention heads"),
+    "context": (64, "bytes in a row"),
+}
+
 
 def define_flags(flags: absl_flags.FlagValues) -> None:
     def count(name: str, default: int | None, text: str) -> None:
@@ -71,8 +78,23 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     )
     count("micro_batches", 1, "Parts that each replica takes its rows in, to save memory.")
     absl_flags.DEFINE_bool(
-        "shard_optimizer", False, "Give each replica a share of the optimizer's state.", flags
+        "shard_optimizer", False, "Split the optimizer's state over the replicas.", flags
     )
+    absl_flags.DEFINE_bool(
+        "shard_weights",
+        False,
+        "Split the weights too, for a model too large for one device.",
+        flags,
+    )
+    absl_flags.DEFINE_enum(
+        "compute_dtype",
+        None,
+        ["float32", "bfloat16", "float16"],
+        "By default bfloat16 for the language model on an accelerator that has it, else float32.",
+        flags,
+    )
+    for name, (default, text) in _SHAPE.items():
+        count(name, default, f"The language model's {text}.")
     _strategy_flags.define(flags)
     count("checkpoint_every", 250, "Steps between checkpoints.")
     count("eval_every", 250, "Steps between evaluations on the test data.")
@@ -90,6 +112,8 @@ def _check_usage(flags: absl_flags.FlagValues, args: Sequence[str]) -> None:
         flags.recipe != "classifier" or not flags.data
     ):
         raise absl_flags.Error("--label and --ignore are for the classifier, with --data=TABLE.")
+    if flags.recipe == "classifier" and (given := [n for n in _SHAPE if flags[n].present]):
+        raise absl_flags.Error(f"--{given[0]} is for --recipe=language_model.")
     if flags.learning_rate is not None and not 0 < flags.learning_rate < math.inf:
         raise absl_flags.Error(f"--learning_rate is {flags.learning_rate}. It must be positive.")
 
@@ -105,7 +129,11 @@ def _join(count: int | None, auto_detect: bool) -> "jaxdist.Replicas":
     return jaxdist.Replicas(count)
 
 
-def _recipe(flags: absl_flags.FlagValues, replicas: int) -> "Recipe":
+def _shape(flags: absl_flags.FlagValues) -> dict[str, int]:
+    return {name: flags[name].value for name in _SHAPE if flags.recipe == "language_model"}
+
+
+def _recipe(flags: absl_flags.FlagValues) -> "Recipe":
     from jaxdist import recipes
 
     names = ("batch_size", "learning_rate", "seed")
@@ -115,27 +143,28 @@ def _recipe(flags: absl_flags.FlagValues, replicas: int) -> "Recipe":
         raise ValueError(f"There is no file {data!r}. Check --data.")
     if flags.recipe == "classifier":
         options |= {"label": flags.label, "ignore": flags.ignore}
-        return recipes.classifier(data, parts=replicas * flags.micro_batches, **options)
-    return recipes.language_model(data, **options)
+        return recipes.classifier(data, **options)
+    return recipes.language_model(data, **options, **_shape(flags))
 
 
-def _export(recipe: "Recipe", model: Any, path: pathlib.Path) -> tuple[Any, float]:
-    """Saves and loads the model. Returns the loaded one, and how far its logits are off."""
-    import numpy as np
-    from flax import nnx
-
+def _export(recipe: "Recipe", model: Any, path: pathlib.Path) -> None:
     from jaxdist import tables
 
     jaxdist.save(model, path, [recipe.input_spec], constraints=recipe.constraints)
     if recipe.columns:
         tables.write_columns(path, {str(recipe.input_spec.name): recipe.columns}, recipe.classes)
+
+
+def _check_export(path: pathlib.Path, x: Any, expected: Any) -> tuple[Any, float]:
+    """Returns the loaded model, and how far its logits are from the trained one's."""
+    import numpy as np
+
     loaded = jaxdist.load(path)
-    model.eval()
-    x = recipe.test_batches[0]["x"]
-    expected = np.asarray(nnx.jit(lambda model, x: model(x))(model, x))
+    tolerance = 1e-2 if expected.dtype == np.float32 else 1e-1
+    expected = expected.astype(np.float32)
     difference = float(np.abs(np.asarray(loaded(x)) - expected).max())
     # Two compilations may order sums differently, and accelerators multiply in reduced precision.
-    if not difference <= 1e-2 * np.abs(expected).max():
+    if not difference <= tolerance * np.abs(expected).max():
         raise FloatingPointError(
             f"The logits of {path} differ from the trained model's by {difference:.3g}. Do not "
             "use it; the checkpoints hold the trained weights."
@@ -175,7 +204,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
 
     leads = jax.process_index() == 0
     with cluster.busy("reading the data"):
-        recipe = _recipe(flags, replicas.size)
+        recipe = _recipe(flags)
     settings = {
         "recipe": flags.recipe,
         "data": recipe.data_digest,
@@ -183,6 +212,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         "learning_rate": recipe.learning_rate,
         "seed": flags.seed,
         "micro_batches": flags.micro_batches,
+        **_shape(flags),
         **chosen,
     }
     cluster.require_same("the flags", {f"--{name}": str(v) for name, v in settings.items()})
@@ -193,9 +223,11 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         replicas=replicas,
         micro_batches=flags.micro_batches,
         shard_optimizer=flags.shard_optimizer,
+        shard_weights=flags.shard_weights,
+        compute_dtype=flags.compute_dtype or recipe.compute_dtype,
     )
-    state = trainer.init(recipe.model, seed=flags.seed)
-    traffic = trainer.traffic(state, recipe.train_batch(0))
+    state = trainer.init(recipe.make_model, seed=flags.seed)
+    explanation = trainer.explain(state, recipe.train_batch(0))
 
     with _workdir.claim(workdir, settings) if leads else contextlib.nullcontext():
         cluster.barrier("the workdir is ready")
@@ -211,7 +243,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
             where += f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
             print(
                 f"Training the {flags.recipe} recipe on {where}, {recipe.batch_size} rows a step.\n"
-                f"Data: {recipe.description}.\n\n{traffic}\n",
+                f"Data: {recipe.description}.\n\n{explanation}\n",
                 flush=True,
             )
         state = jaxdist.fit(
@@ -225,6 +257,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
             checkpoint_every=flags.checkpoint_every,
             logdir=workdir,
             log_every=flags.log_every,
+            tokens_per_row=recipe.tokens_per_row,
         )
         test = {name: float(v) for name, v in trainer.evaluate(state, recipe.test_batches).items()}
         if not math.isfinite(test["loss"]):
@@ -232,19 +265,26 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
                 f"The test loss is {test['loss']} after step {state.step}. Lower --learning_rate, "
                 "or look for extreme values in the test data."
             )
-        if leads:
-            with cluster.busy("exporting the model"):
+        rows = recipe.test_batches[0]
+        logits = trainer.predict(state, [rows], lambda model, rows: model(rows["x"]))
+        model = trainer.model(state, gather=True)
+        with cluster.busy("exporting the model"):
+            if leads:
                 trainer.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
-                loaded, difference = _export(recipe, trainer.model(state), workdir / _workdir.MODEL)
+                _export(recipe, model, workdir / _workdir.MODEL)
+        del model, state  # A large model has no room beside the loaded one.
+        if leads:
+            with cluster.busy("checking the exported model"):
+                loaded, difference = _check_export(workdir / _workdir.MODEL, rows["x"], logits)
                 sample = {"sample": recipe.sample(loaded)} if recipe.sample else {}
             summary = {
                 "test": test,
-                "steps": state.step,
+                "steps": flags.steps,
                 "seconds": time.perf_counter() - started,
                 "replicas": replicas.size,
                 "processes": jax.process_count(),
-                "bytes_per_step": traffic.bytes_per_step,
-                "messages_per_step": traffic.messages_per_step,
+                "bytes_per_step": explanation.traffic.bytes_per_step,
+                "messages_per_step": explanation.traffic.messages_per_step,
                 "export_difference": difference,
                 "settings": settings,
                 **({"classes": recipe.classes} if recipe.classes else {}),

@@ -30,6 +30,7 @@ def fit(
     logdir: str | os.PathLike[str] | None = None,
     log_every: int | None = 100,
     on_log: Callable[[Mapping[str, Any]], None] | None = None,
+    tokens_per_row: int | None = None,
     profile: range | None = None,
     progress: bool = True,
     check_finite: bool = True,
@@ -62,6 +63,7 @@ def fit(
             before, "gradient_norm", "rows_per_second", "data_wait", and where they apply "epoch",
             "learning_rate" and "eval/<metric>".
         on_log: Called with each record, on every process.
+        tokens_per_row: If given, the records also hold "tokens_per_second".
         profile: The values of `state.step` whose steps go into a profiler trace in `logdir`.
         progress: Whether to show a progress bar on stderr.
         check_finite: Pass False if the optimizer skips bad steps, as `optax.apply_if_finite` does.
@@ -96,6 +98,7 @@ def fit(
         logdir=None if logdir is None else _logs.local_folder(logdir),
         log_every=log_every,
         on_log=on_log,
+        tokens_per_row=tokens_per_row,
         profile=profile,
         progress=progress,
         check_finite=check_finite,

@@ -29,6 +29,7 @@ class Plan:
     logdir: pathlib.Path | None
     log_every: int | None
     on_log: Callable[..., Any] | None
+    tokens_per_row: int | None
     profile: range | None
     progress: bool
     check_finite: bool

@@ -52,6 +52,8 @@ class Records:
         record: dict[str, Any] = self._meter.take_means()
         if not record:
             return Verdict()
+        if tokens := self._plan.tokens_per_row:
+            record["tokens_per_second"] = tokens * record["rows_per_second"]
         if "step" in record:
             record["train/step"] = record.pop("step")
         record = {"step": state.step, **({} if epoch is None else {"epoch": epoch}), **record}

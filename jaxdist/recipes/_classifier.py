@@ -16,13 +16,12 @@ from jaxdist.recipes._recipe import Batch, Recipe, in_batches
 
 _DIGITS = pathlib.Path(__file__).parent / "data" / "digits.npz"
 _WIDTH = 256
-_MIN_NORM_ROWS = 8  # Statistics of fewer rows are too noisy to train on.
 
 
 class _Block(nnx.Module):
-    def __init__(self, features: int, axis_name: str | None, rngs: nnx.Rngs) -> None:
+    def __init__(self, features: int, rngs: nnx.Rngs) -> None:
         self.linear = nnx.Linear(features, _WIDTH, use_bias=False, rngs=rngs)
-        self.norm = nnx.BatchNorm(_WIDTH, momentum=0.9, axis_name=axis_name, rngs=rngs)
+        self.norm = nnx.BatchNorm(_WIDTH, momentum=0.9, rngs=rngs)
         self.dropout = nnx.Dropout(0.2, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -32,12 +31,12 @@ class _Block(nnx.Module):
 class Classifier(nnx.Module):
     """Maps raw rows to logits. It holds its input's scaling, so a saved model needs no other."""
 
-    def __init__(self, x: np.ndarray, classes: int, axis_name: str | None, rngs: nnx.Rngs) -> None:
+    def __init__(self, x: np.ndarray, classes: int, rngs: nnx.Rngs) -> None:
         flat = x.reshape(len(x), -1)
         spread = np.ptp(flat, axis=0)
         self.center = nnx.Variable(flat.mean(axis=0, dtype=np.float64).astype(np.float32))
         self.spread = nnx.Variable(np.where(spread > 0, spread, np.float32(1)))
-        self.blocks = nnx.List([_Block(n, axis_name, rngs) for n in (flat.shape[1], _WIDTH)])
+        self.blocks = nnx.List([_Block(n, rngs) for n in (flat.shape[1], _WIDTH)])
         self.head = nnx.Linear(_WIDTH, classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -55,7 +54,6 @@ def classifier(
     batch_size: int = 128,
     learning_rate: float = 3e-3,
     seed: int = 0,
-    parts: int = 1,
 ) -> Recipe:
     """Returns the classifier and its data.
 
@@ -67,8 +65,6 @@ def classifier(
         batch_size: Rows a step, over all replicas.
         learning_rate: The peak rate.
         seed: Decides the first weights and the order of the rows.
-        parts: Replicas times micro-batches. If a part has under 8 rows, BatchNorm pools its
-            statistics over the replicas.
 
     Raises:
         ValueError: If the file is malformed. It names the array, the row and the fix.
@@ -94,9 +90,8 @@ def classifier(
     for array in (rows.x_train, rows.y_train, rows.x_test, rows.y_test):
         digest.update(str(array.shape).encode())
         digest.update(array.data)
-    axis_name = jaxdist.REPLICA_AXIS if batch_size < _MIN_NORM_ROWS * parts else None
     return Recipe(
-        model=Classifier(rows.x_train, classes, axis_name, nnx.Rngs(seed)),
+        make_model=lambda: Classifier(rows.x_train, classes, nnx.Rngs(seed)),
         batch_size=batch_size,
         learning_rate=learning_rate,
         train_batch=train_batch,

@@ -7,66 +7,17 @@ import sysconfig
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 import jaxdist
 from jaxdist import tables
 from jaxdist.recipes._recipe import Batch, Recipe, in_batches
+from jaxdist.recipes._transformer import BYTES, LanguageModel, has_fast_bfloat16
 
-_BYTES = 256
-_CONTEXT = 64
-_WIDTH = 192
-_HEADS = 4
-_BLOCKS = 4
 _MAX_TEST_BYTES = 1 << 15
-_SAMPLE_BYTES = 300
+_PROMPT_BYTES, _SAMPLE_BYTES = 64, 300
 _TEMPERATURE = 0.8
-
-
-class _Block(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        def linear(inputs: int, outputs: int) -> nnx.Linear:
-            init = nnx.initializers.normal(0.02)
-            return nnx.Linear(inputs, outputs, use_bias=False, kernel_init=init, rngs=rngs)
-
-        self.attention_norm = nnx.LayerNorm(_WIDTH, rngs=rngs)
-        self.qkv = linear(_WIDTH, 3 * _WIDTH)
-        self.out = linear(_WIDTH, _WIDTH)
-        self.mlp_norm = nnx.LayerNorm(_WIDTH, rngs=rngs)
-        self.up = linear(_WIDTH, 4 * _WIDTH)
-        self.down = linear(4 * _WIDTH, _WIDTH)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        rows, length, _ = x.shape
-        qkv = self.qkv(self.attention_norm(x)).reshape(rows, length, 3, _HEADS, _WIDTH // _HEADS)
-        q, k, v = jnp.unstack(qkv, axis=2)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-        # Each head favours recent bytes at its own rate (ALiBi), which need not be learnt first.
-        distance = jnp.arange(length)[:, None] - jnp.arange(length)
-        slopes = 4.0 ** -np.arange(_HEADS, dtype=np.float32)[:, None, None]
-        scores = jnp.where(distance >= 0, scores - slopes * distance.astype(x.dtype), -jnp.inf)
-        attended = jnp.einsum("bhqk,bkhd->bqhd", nnx.softmax(scores), v)
-        x = x + self.out(attended.reshape(x.shape))
-        return x + self.down(nnx.relu(self.up(self.mlp_norm(x))))
-
-
-class LanguageModel(nnx.Module):
-    """Maps bytes `[rows, length]` to the logits of each one's successor, `[rows, length, 256]`."""
-
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        self.embed = nnx.Embed(_BYTES, _WIDTH, rngs=rngs)
-        self.blocks = nnx.List([_Block(rngs) for _ in range(_BLOCKS)])
-        self.norm = nnx.LayerNorm(_WIDTH, rngs=rngs)
-        self.head = nnx.Linear(_WIDTH, _BYTES, rngs=rngs)
-
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x)
-        return self.head(self.norm(x))
 
 
 def _standard_library() -> bytes:
@@ -81,8 +32,8 @@ def _read(path: str | os.PathLike[str]) -> bytes:
         raise ValueError(f"Cannot train on {path}: {error}") from None
 
 
-def _windows(text: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    windows = text[starts[:, None] + np.arange(_CONTEXT + 1)].astype(np.int32)
+def _windows(text: np.ndarray, starts: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    windows = text[starts[:, None] + np.arange(context + 1)].astype(np.int32)
     return windows[:, :-1], windows[:, 1:]
 
 
@@ -90,8 +41,8 @@ def _continue(model: Callable[..., Any], prompt: np.ndarray, seed: int) -> str:
     random = np.random.RandomState(seed)
     tokens = prompt.tolist()
     for _ in range(_SAMPLE_BYTES):
-        logits = np.asarray(model(np.array([tokens[-_CONTEXT:]], np.int32)))[0, -1]
-        tokens.append(int(np.argmax(logits / _TEMPERATURE + random.gumbel(size=_BYTES))))
+        logits = np.asarray(model(np.array([tokens[-len(prompt) :]], np.int32)))[0, -1]
+        tokens.append(int(np.argmax(logits / _TEMPERATURE + random.gumbel(size=BYTES))))
     text = bytes(tokens[len(prompt) :]).decode(errors="replace").replace("\r\n", "\n")
     # A control character could command the terminal.
     return "".join(
@@ -105,44 +56,56 @@ def language_model(
     batch_size: int = 16,
     learning_rate: float = 2e-3,
     seed: int = 0,
+    depth: int = 4,
+    width: int = 192,
+    heads: int = 4,
+    context: int = 64,
 ) -> Recipe:
     """Returns the language model and its data. Its loss is in nats a byte.
 
     Args:
         data: A text file, read as bytes, which may be compressed with gzip, bzip2 or xz. Its last
             tenth, at most 32 KiB, is held out. By default, the source of Python's standard library.
-        batch_size: Windows of 64 bytes a step, over all replicas.
+        batch_size: Windows of text a step, over all replicas.
         learning_rate: The peak rate.
         seed: Decides the first weights, the windows and the sample.
+        depth: The number of blocks.
+        width: The size of a byte's vector, which `heads` must divide.
+        heads: The number of attention heads.
+        context: The bytes in a window.
 
     Raises:
         ValueError: If the file is not text, or is too short for one training and one test window.
     """
+    if width % heads:
+        raise ValueError(f"The width, {width}, must be a multiple of the {heads} heads.")
     name = "Python's standard library" if data is None else os.fspath(data)
     content = _standard_library() if data is None else _read(data)
-    if len(content) < 2 * (_CONTEXT + 1):
+    if len(content) < 2 * (context + 1):
         raise ValueError(
             f"Cannot train on {name}: it has {len(content)} bytes. Give a text of at least "
-            f"{2 * (_CONTEXT + 1)}."
+            f"{2 * (context + 1)}."
         )
-    held_out = max(_CONTEXT, min(len(content) // 10, _MAX_TEST_BYTES)) // _CONTEXT * _CONTEXT + 1
+    held_out = max(context, min(len(content) // 10, _MAX_TEST_BYTES)) // context * context + 1
     train, test = np.split(np.frombuffer(content, np.uint8), [-held_out])
 
     def train_batch(step: int) -> Batch:
         random = np.random.RandomState([seed, step])
-        x, y = _windows(train, random.randint(len(train) - _CONTEXT, size=batch_size))
+        x, y = _windows(train, random.randint(len(train) - context, size=batch_size), context)
         return {"x": x, "y": y}
 
-    x_test, y_test = _windows(test, np.arange(0, len(test) - 1, _CONTEXT))
+    x_test, y_test = _windows(test, np.arange(0, len(test) - 1, context), context)
     return Recipe(
-        model=LanguageModel(nnx.Rngs(seed)),
+        make_model=lambda: LanguageModel(depth, width, heads, nnx.Rngs(seed)),
         batch_size=batch_size,
         learning_rate=learning_rate,
         train_batch=train_batch,
         test_batches=in_batches(x_test, y_test, batch_size),
         input_spec=jaxdist.InputSpec([None, "length"], "int32", name="tokens"),
-        constraints=(f"length <= {_CONTEXT}",),
+        constraints=(f"length <= {context}",),
         description=f"{name}: {len(train):,} training and {len(test):,} test bytes",
         data_digest=hashlib.sha256(content).hexdigest(),
-        sample=lambda model: _continue(model, x_test[0], seed),
+        sample=lambda model: _continue(model, x_test[0, -_PROMPT_BYTES:], seed),
+        tokens_per_row=context,
+        compute_dtype="bfloat16" if has_fast_bfloat16() else None,
     )

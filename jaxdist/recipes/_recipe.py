@@ -1,6 +1,7 @@
 """What a recipe hands to the training command, and the parts that recipes share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ class Recipe:
     """A model with its data, ready for `DataParallel` and `fit`.
 
     Attributes:
-        model: The untrained model, which maps `batch["x"]` to logits.
+        make_model: Builds the untrained model, which maps `batch["x"]` to logits.
         batch_size: Rows a step, over all replicas.
         learning_rate: The peak of `schedule`.
         train_batch: The batch of a step, which depends on the seed and that step alone.
@@ -34,10 +35,12 @@ class Recipe:
         data_digest: A SHA-256 of the data, to tell whether a run continues on the same.
         classes: For a classifier, the label that each logit stands for.
         columns: For a table, the names of the columns that the model takes, in order.
+        tokens_per_row: For a language model, its context.
+        compute_dtype: The type to compute in on this machine, if not that of the weights.
         sample: If the model writes text, a function from the trained model to some.
     """
 
-    model: nnx.Module
+    make_model: Callable[[], nnx.Module]
     batch_size: int
     learning_rate: float
     train_batch: Callable[[int], Batch]
@@ -48,13 +51,20 @@ class Recipe:
     data_digest: str
     classes: tuple[str | int, ...] = ()
     columns: tuple[str, ...] = ()
+    tokens_per_row: int | None = None
+    compute_dtype: str | None = None
     sample: Callable[[Callable[..., Any]], str] | None = None
+
+    @functools.cached_property
+    def model(self) -> nnx.Module:
+        """The untrained model, whole on the default device."""
+        return self.make_model()
 
     @staticmethod
     def loss_fn(model: Callable[..., jax.Array], batch: Batch, key: jax.Array) -> jaxdist.Loss:
         """Returns the cross-entropy, with the metric "accuracy"."""
         del key  # Dropout draws from the module's own stream.
-        logits = model(batch["x"])
+        logits = model(batch["x"]).astype(jnp.float32)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"])
         correct = (logits.argmax(-1) == batch["y"]).astype(jnp.float32)
         return jaxdist.Loss(losses, metrics={"accuracy": correct})

@@ -87,9 +87,7 @@ class WhatIsTrainedTest(parameterized.TestCase):
 
 
 class ChangesTest(parameterized.TestCase):
-    @parameterized.parameters(
-        {}, {"batch_view": "whole"}, {"compute_dtype": "bfloat16"}
-    )
+    @parameterized.parameters({}, {"batch_view": "whole"}, {"compute_dtype": "bfloat16"})
     def test_a_teacher_follows_its_student(self, **options):
         def loss_fn(pair, x, key):
             nnx.update(pair[1], optax.incremental_update(*map(nnx.state, pair), 0.5))

@@ -21,7 +21,7 @@ class Net(nnx.Module):
         self.second = nnx.Linear(5, 5, rngs=rngs)
         self.third = nnx.Linear(5, 5, rngs=rngs)
         self.third.kernel = self.second.kernel
-        self.calls = nnx.Variable(0)
+        self.calls = nnx.Variable(jnp.array(0))
 
     def __call__(self, x):
         self.calls[...] += 1
