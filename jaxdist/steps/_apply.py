@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 
 from jaxdist import _names
 from jaxdist.losses import Sums, safe_divide
+from jaxdist.placement import WHOLE, on_replicas
 from jaxdist.steps._loss_trace import Arrays, Task
-from jaxdist.steps.packing import LOSS_SCALE, MODEL, OPTIMIZER, Packer, Update, under
+from jaxdist.steps.packing import LOSS_SCALE, MODEL, OPTIMIZER, Buffer, Packer, Update, under
 from jaxdist.sync import learning_rate
 
 _GROWTH_STEPS = 2000  # The loss scale doubles after so many steps without an overflow.
@@ -64,12 +67,14 @@ class Updater:
         return Applied(new | {"step": old["step"] + 1}, figures)
 
     def _norm(self, grads: Arrays) -> jax.Array:
-        arrays = {MODEL + name: grad for name, grad in grads.items()}
-        for group in self.task.layout.groups:  # The optimizer packs them too.
+        layout, arrays = self.task.layout, {MODEL + name: grad for name, grad in grads.items()}
+        for group in layout.groups:  # The optimizer packs them too.
             members = {entry.name: arrays.pop(entry.name) for entry in group.params.entries}
             arrays[group.params.entries[0].name] = self.packer.pack(group.params, members)
-        squares = [jnp.square(jnp.abs(x).astype(jnp.float32)).sum() for x in arrays.values()]
-        return jnp.sqrt(jnp.array(squares, jnp.float32).sum())
+        split = [b for b in layout.buffers if b.partition and b.entries[0].name in arrays]
+        parts = [self.packer.pack(buffer, arrays) for buffer in split]
+        whole = [array for name, array in arrays.items() if name not in layout.partitions]
+        return jnp.sqrt(_squares(whole).sum() + _squares_of_parts(layout.mesh, split, parts))
 
     def _unless_overflowed(
         self, new: Arrays, stored: Sequence[jax.Array], is_finite: jax.Array
@@ -88,6 +93,22 @@ class Updater:
         return new | {
             LOSS_SCALE: jnp.stack([jnp.minimum(scale, _GREATEST_SCALE), calm])
         }, overflowed
+
+
+def _squares(arrays: Iterable[jax.Array]) -> jax.Array:
+    sums = [jnp.square(jnp.abs(x).astype(jnp.float32)).sum() for x in arrays]
+    return jnp.array(sums, jnp.float32)
+
+
+def _squares_of_parts(mesh: Mesh, buffers: Sequence[Buffer], parts: Sequence[jax.Array]) -> Any:
+    """Sums over sharded arrays in one message. XLA would send one for each."""
+
+    def total(*own: jax.Array) -> jax.Array:
+        copies = [mesh.size * mine.size / part.size for mine, part in zip(own, parts, strict=True)]
+        return lax.psum((_squares(own) / np.float32(copies)).sum(), mesh.axis_names)
+
+    specs = tuple(buffer.spec for buffer in buffers)
+    return on_replicas(total, mesh, specs, WHOLE)(*parts) if parts else 0
 
 
 def _all_finite(arrays: Iterable[jax.Array]) -> jax.Array:

@@ -57,14 +57,13 @@ class Traffic:
             f"{in_units(self.bytes_per_step)} in {self.messages_per_step:.3g} "
             f"message{'s' * (self.messages_per_step != 1)} a step"
         ]
-        for bucket, count in collections.Counter(self.buckets).items():
-            names = ", ".join(bucket.names[:3]) or "(model or optimizer)"
-            names += f", {count} such" * (count > 1)
-            more = f" and {len(bucket.names) - 3} more" if len(bucket.names) > 3 else ""
-            kinds = " + ".join(bucket.collectives)
-            lines.append(
-                f"  {in_units(bucket.nbytes):>9}  {_when(bucket.rate)}  {kinds}: {names}{more}"
-            )
+        alike = collections.defaultdict(list)
+        for bucket in self.buckets:
+            alike[bucket.names, bucket.collectives, bucket.rate].append(bucket.nbytes)
+        for (names, kinds, rate), sizes in alike.items():
+            what = ", ".join(names[:3]) or f"{len(sizes)} of the model or optimizer"
+            what += f" and {len(names) - 3} more" if len(names) > 3 else ""
+            lines.append(f"  {in_units(sum(sizes)):>9}  {_when(rate)}  {' + '.join(kinds)}: {what}")
         return "\n".join(lines)
 
 

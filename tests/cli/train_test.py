@@ -97,7 +97,7 @@ class TrainTest(parameterized.TestCase):
 
     def test_what_it_shows_and_writes(self):
         self.assertRegex(
-            self.out, r"(?s)on 2 CPU replicas.*GradAllReduce.*1 message.*Reached step 300"
+            self.out, r"(?s)on 2 CPU replicas.*whole-batch program.*in BatchNorm.*Reached step 300"
         )
         self.assertRegex(self.err, r"step 300/300 .*loss [\d.e-]+, [\d,]+ rows/s")
         self.assertEqual(steps_logged(self.finished), list(range(25, 301, 25)))
@@ -108,7 +108,7 @@ class TrainTest(parameterized.TestCase):
 
     def test_continues_with_more_steps_on_other_replicas(self):
         shutil.copytree(self.finished, self.workdir)
-        status, _, err = run(self.workdir, "--steps=310", "--replicas=3", "--shard_optimizer")
+        status, _, err = run(self.workdir, "--steps=310", "--replicas=3", "--shard_weights")
         self.assertEqual(status, 0, err)
         self.assertIn("Resuming from step 300", err)
         self.assertEqual(steps_logged(self.workdir)[-3:], [275, 300, 310])
@@ -140,6 +140,8 @@ class TrainTest(parameterized.TestCase):
         ([f"--data={__file__}"], "train_test.py: it is not an .npz file"),
         (["digits.npz"], "flags only"),
         (["--workdir="], "--workdir=run"),
+        (["--depth=2"], "--depth is for --recipe=language_model"),
+        (["--recipe=language_model", "--heads=5"], "multiple of the 5 heads"),
         (["--steps=0"], "--steps=0"),
         (["--learning_rate=nan"], "must be positive"),
         (["--strategy=ring"], "no strategy 'ring'. Choose one of grad_allreduce, local_sgd"),
@@ -156,10 +158,12 @@ class TrainTest(parameterized.TestCase):
     def test_language_model_on_two_processes(self):
         (self.folder / "text").write_text("the quick brown fox jumps over the lazy dog. " * 40)
         flags = ["--recipe=language_model", f"--data={self.folder}/text", "--batch_size=2"]
-        flags += ["--steps=60", f"--workdir={self.workdir}"]
+        flags += ["--steps=60", f"--workdir={self.workdir}", "--shard_weights", "--depth=2"]
         out = jobs.launch("-m", "jaxdist", "train", *flags).succeeded().stdout
         self.assertNotIn("[rank 1]", out)
         self.assertEqual(summary(self.workdir)["processes"], 2)
+        record = json.loads((self.workdir / "metrics.jsonl").read_text().splitlines()[0])
+        self.assertEqual(record["tokens_per_second"], 64 * record["rows_per_second"])
         self.assertLess(summary(self.workdir)["test"]["loss"], 0.5)
         self.assertRegex(out, r"(?s)nats a byte.*Sample:.*quick brown fox")
         logits = jaxdist.load(self.workdir / "model")(np.array([list(b"the lazy do")]))

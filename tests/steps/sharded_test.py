@@ -42,6 +42,13 @@ class EqualsOneDeviceTest(parameterized.TestCase):
         found = sharded.by_jaxdist(model, optimizer, layout)
         models.assert_close(found, sharded.on_one_device(model, optimizer), 1e-4)
 
+    @parameterized.parameters("sharded_3", "tensor_2x2")
+    def test_the_norm_of_the_gradient(self, layout):
+        trainer, model, x = make(**sharded.layout(layout)), sharded.pytree(), sharded.batches()[0]
+        grads = jax.grad(lambda m: sharded.pytree_loss(m, x, None).mean())(model)
+        details = trainer.detailed_step(trainer.init(model), x)[2]
+        models.assert_close(details.gradient_norm, optax.tree.norm(grads))
+
     def test_with_micro_batches(self):
         found = sharded.by_jaxdist("pytree", "adamw", "sharded_4", micro_batches=2)
         models.assert_close(found, sharded.on_one_device("pytree", "adamw"), 1e-4)

@@ -52,7 +52,9 @@ def whole_batch_step(task: Task, traces: Sequence[LossTrace], share: int, reason
     def train(buffers: Sequence[jax.Array], batch: Any, places: Any) -> tuple[Report, Any]:
         result = run(buffers, batch, places)
         if layout.partitions or setup.given_mesh is not None:
-            return update(buffers, result)
+            # Else a CPU keeps each summed gradient whole until its last use.
+            grads = {name: lax.optimization_barrier(grad) for name, grad in result.grads.items()}
+            return update(buffers, result._replace(grads=grads))
         # Each replica updates its own copy, or under `shard_optimizer` its slice.
         specs = layout.specs
         return placement.on_replicas(update, layout.mesh, (specs, WHOLE), (WHOLE, specs))(
