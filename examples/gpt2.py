@@ -17,7 +17,6 @@ import tempfile
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from absl import app, flags, logging
 from flax import nnx
 
@@ -139,16 +138,27 @@ def save(model: Gpt2, path: str) -> None:
     jaxdist.save(model, path, functions=functions, constraints=[f"length <= {model.context}"])
 
 
+def memory_mapped(path: str) -> dict[str, np.ndarray]:
+    """Returns the float32 arrays of a safetensors file. They take no memory until they are read."""
+    data = np.memmap(path, mode="r")
+    start = 8 + int(data[:8].view("<u8")[0])
+    return {
+        name: data[start:][slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
+        for name, entry in json.loads(data[8:start].tobytes()).items()
+        if entry.get("dtype") == "F32"
+    }
+
+
 def pretrained(config: dict, weights_file: str, context: int) -> Gpt2:
     """Returns the published model, cut to its first `context` positions."""
     sizes = config["vocab_size"], context, config["n_embd"], config["n_head"], config["n_layer"]
     graph, state = nnx.split(nnx.eval_shape(lambda: Gpt2(*sizes)))
-    stored = safetensors.numpy.load_file(weights_file)
+    stored = memory_mapped(weights_file)
     stored = {name.removeprefix("transformer."): array for name, array in stored.items()}
     stored["wpe.weight"] = stored["wpe.weight"][:context]
     for (*module, leaf), variable in nnx.to_flat_state(state):
         name = ".".join([*map(str, module), "bias" if leaf == "bias" else "weight"])
-        variable.set_value(jnp.asarray(stored[name]))
+        variable.set_value(stored[name])
     return nnx.merge(graph, state)
 
 

@@ -1,6 +1,7 @@
 """Runs the manual's examples, and follows its links."""
 
 import contextlib
+import importlib.util
 import pathlib
 import re
 import sys
@@ -13,18 +14,28 @@ PAGES = [
     str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+WITH_EXAMPLES = [page for page in PAGES if EXAMPLE.search((ROOT / page).read_text())]
+COOKBOOK = "docs/cookbook.md"  # It has a test of its own.
+
+
+def run_examples(test, page):
+    """Runs a page's examples in order, and returns the names that they define."""
+    text = (ROOT / page).read_text()
+    module = sys.modules[page] = types.ModuleType(page)  # Dataclasses look their module up.
+    test.addCleanup(sys.modules.pop, page)
+    with contextlib.chdir(test.create_tempdir()):
+        for example in EXAMPLE.finditer(text):
+            if "import torch" in example[1] and not importlib.util.find_spec("torch"):
+                continue
+            padding = "\n" * text.count("\n", 0, example.start(1))  # For true line numbers.
+            exec(compile(padding + example[1], ROOT / page, "exec"), vars(module))
+    return module
 
 
 class DocsTest(parameterized.TestCase):
-    @parameterized.named_parameters((p, p) for p in PAGES if EXAMPLE.search((ROOT / p).read_text()))
+    @parameterized.named_parameters((page, page) for page in WITH_EXAMPLES if page != COOKBOOK)
     def test_examples_run_in_order(self, page):
-        text = (ROOT / page).read_text()
-        module = sys.modules[page] = types.ModuleType(page)  # Dataclasses look their module up.
-        self.addCleanup(sys.modules.pop, page)
-        with contextlib.chdir(self.create_tempdir()):
-            for example in EXAMPLE.finditer(text):
-                padding = "\n" * text.count("\n", 0, example.start(1))  # For true line numbers.
-                exec(compile(padding + example[1], ROOT / page, "exec"), vars(module))
+        run_examples(self, page)
 
     def test_links_lead_somewhere(self):
         for page in PAGES:
