@@ -1,5 +1,6 @@
 """Reads the classifier's rows from a table: one column of labels, and numbers in the others."""
 
+import html
 import math
 import os
 import re
@@ -120,7 +121,7 @@ def _check_spellings(labels: Sequence[str], lines: np.ndarray) -> None:
 
 def _bare(label: str) -> str:
     """Returns a label without its decoration. Signs stay, as in "A+" and "<=50K"."""
-    text = _MARKUP.sub("", label)
+    text = html.unescape(_MARKUP.sub("", label)).strip()
     if any(unicodedata.east_asian_width(letter) == "F" for letter in text):
         text = unicodedata.normalize("NFKC", text)
     text = re.sub(r"""^(\*\*?|__?|[`'"])(.+)\1$""", r"\2", text.rstrip(".,; ")).strip()

@@ -101,7 +101,7 @@ def _load(block: list[str], layout: Layout, dtype: np.dtype, coders: Coders) -> 
         column: lambda cell, code=code: code(cell.translate(swap).strip())
         for column, code in coders.items()
     }
-    for column, cell in enumerate(layout.first.cells):
+    for column, cell in enumerate(layout.first.cells if len(block) > 1 else ()):
         if cell.lower() in _numbers.BOOLEANS:
             converters.setdefault(column, lambda cell: _numbers.BOOLEANS[cell.strip().lower()])
 

@@ -176,7 +176,7 @@ class TableTest(RecipeTest):
         (table() + "1,2,3,ant.\n", "line 22: the label 'ant.' differs from 'ant' .* punctuation"),
         (table() + "1,2,3,\uff41nt\n", "line 22: the label .* differs from 'ant'"),
         (table() + "1,2,3,**ant**\n", "line 22: the label .* differs from 'ant'"),
-        (table() + "1,2,3,<b>ant</b>\n", "line 22: the label .* differs from 'ant'"),
+        (table() + "1,2,3,<b>ant</b>&nbsp;\n", "line 22: the label .* differs from 'ant'"),
         (table() + "1,2,3,\x1b[1mant\x1b[0m\n", "line 22: the label .* differs from 'ant'"),
         (table("a,b,c,kind\n,cm,cm,"), "line 2, column 'a': .* row of units"),
         (table() + "1,2,3,Total\n", "line 22: 'Total' looks like a footer"),
