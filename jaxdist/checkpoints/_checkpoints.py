@@ -14,12 +14,12 @@ from typing import Any, Literal, Self, TypeVar
 import jax
 
 from jaxdist import cluster, steps
-from jaxdist.checkpoints import _directory, _keeping, _lock, _manifest, _reading, _writing
+from jaxdist.checkpoints import _directory, _keeping, _lock, _manifest, _model, _reading, _writing
 from jaxdist.checkpoints._chunks import DamagedError, is_remote
 from jaxdist.checkpoints._directory import Draft, Entry
 from jaxdist.checkpoints._manifest import Score
 from jaxdist.checkpoints._writing import on_first
-from jaxdist.steps import TrainState
+from jaxdist.steps import HostState, TrainState
 
 _T = TypeVar("_T")
 Step = int | Literal["best"] | None
@@ -127,10 +127,11 @@ class Checkpoints:
         Raises:
             FloatingPointError: If an array that was finite at `init` no longer is.
             BlockingIOError: If another job is saving in the directory.
+            ValueError: If the processes have taken their steps on different global batches.
             OSError: If an earlier save, or outside a `with` block this one, could not be written.
         """
         steps.live_buffers(state)
-        cluster.require_same("the checkpoint to save", {"step": str(state.step)})
+        cluster.require_same("the checkpoint to save", steps.history(state))
         self.wait()
         steps.require_finite(state, f"It is not saved, and {self.directory} is unchanged.")
         score = self._score(metrics)
@@ -141,8 +142,11 @@ class Checkpoints:
         }
         with contextlib.ExitStack() as held:
             draft, earlier = self._begin(state.step, held)
-            parts = steps.to_parts(state, only_first=not _writing.is_shared(draft))
+            only_first = not _writing.is_shared(draft)
+            parts = steps.to_parts(state, only_first=only_first)
             snapshot = _writing.Snapshot(parts, steps.frozen_names(state), earlier, facts, position)
+            if only_first:
+                _writing.write_gathered(draft, snapshot, state)
             self._pending = done = concurrent.futures.Future[None]()
             job = functools.partial(self._write, draft, [snapshot], held.pop_all(), done)
             threading.Thread(target=job, name="jaxdist_checkpoint", daemon=True).start()
@@ -150,29 +154,31 @@ class Checkpoints:
         if not self._blocks:
             self.wait()
 
-    def restore(self, state: TrainState, step: Step = None) -> TrainState:
+    def restore(self, state: TrainState, step: Step = None, *, donate: bool = False) -> TrainState:
         """Returns the newest intact checkpoint, warning of each damaged one that it skips.
 
         Args:
             state: A state of the same model, optimizer and strategy, such as `trainer.init` gives.
-                It says where the arrays go, and stays usable.
+                It says where the arrays go.
             step: Restore this step and no other, or the `"best"`.
+            donate: Whether to free `state` once the checkpoint has been read, so that the devices
+                never hold both. Otherwise it stays usable.
 
         Raises:
             FileNotFoundError: If there is no checkpoint, or no intact one.
             OSError: If the system fails to read one. That checkpoint is not skipped.
             ValueError: If the checkpoint does not fit `state`. It names the arrays that differ.
         """
-        restored = self._restore(state, step)
+        restored = self._read(state, step).place(replacing=state if donate else None)
         _restored[self._identity(), restored.step] = weakref.ref(restored)
         return restored
 
-    def resume(self, state: TrainState) -> TrainState:
+    def resume(self, state: TrainState, *, donate: bool = False) -> TrainState:
         """Like `restore`, but returns `state` itself if nothing has been saved yet.
 
         If there are checkpoints but none is intact, it raises and never starts afresh.
         """
-        return self.restore(state) if self._has_any() else state
+        return self.restore(state, donate=donate) if self._has_any() else state
 
     def model(self, like: Any = None, step: Step = None) -> Any:
         """Returns the weights alone. It needs no trainer, and leaves the optimizer's state unread.
@@ -181,11 +187,12 @@ class Checkpoints:
 
         Args:
             like: The kind of model to return. It may be abstract, as `nnx.eval_shape` gives it.
+                Its arrays' shardings are kept, and each process reads only its own shards.
                 Without it, the result is a dict of NumPy arrays under their dotted names.
             step: As for `restore`.
         """
-        build = _reading.weights if like is None else functools.partial(_reading.model_like, like)
-        return self._load(step, steps.MODEL, build)
+        build = _model.by_name if like is None else functools.partial(_model.shaped, like)
+        return self._load(step, build)
 
     def positions(self, step: int) -> list[Any]:
         """Returns the `position` that each process passed to `save`, by `jax.process_index()`."""
@@ -272,15 +279,15 @@ class Checkpoints:
             raise FileNotFoundError(f"{self.directory} has no checkpoint {lack}.")
         return found
 
-    def _restore(self, state: TrainState, step: Step) -> TrainState:
+    def _read(self, state: TrainState, step: Step) -> HostState:
         if not isinstance(state, TrainState):
             raise TypeError(
                 f"Expected a TrainState, not a {type(state).__name__}. Pass `trainer.init(model)`, "
                 "or call `model` for the weights alone."
             )
-        return self._load(step, "", functools.partial(_reading.state_like, state))
+        return self._load(step, functools.partial(_reading.state_like, state))
 
-    def _load(self, step: Step, prefix: str, build: Callable[[_reading.Source], _T]) -> _T:
+    def _load(self, step: Step, build: Callable[[_reading.Source], _T]) -> _T:
         self.wait()
         problems: dict[Entry, str] = {}
 
@@ -291,7 +298,7 @@ class Checkpoints:
             entry = Entry(*chosen)
             folder = self.directory / entry.name
             try:
-                result = _reading.load(folder, prefix, build)
+                result = _reading.load(folder, build)
             except DamagedError as error:
                 self._damaged[entry] = error.array
                 problems[entry] = f"{folder} is damaged: {error}."
@@ -361,10 +368,6 @@ class Checkpoints:
             with held:
                 _writing.write(draft, snapshot.pop(), then=prune)
         except Exception as error:
-            failure = OSError(
-                f"Could not save step {draft.entry.step} in {self.directory}: {error}"
-            )
-            failure.__cause__, failure.errno = error, getattr(error, "errno", None)
-            done.set_exception(failure)
+            done.set_exception(error)
         else:
             done.set_result(None)

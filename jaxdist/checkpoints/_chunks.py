@@ -42,6 +42,11 @@ def is_remote(path: epath.Path) -> bool:
     return not os.fspath(path).startswith(os.sep)
 
 
+def file_size(path: epath.Path) -> int:
+    # epath also looks up the owner's name, which a container's user often lacks.
+    return path.stat().length if is_remote(path) else os.stat(path).st_size
+
+
 def in_threads(tasks: Iterable[Callable[[], _T]], threads: int = 4) -> list[_T]:
     """Returns the tasks' results. Few are queued at a time, so an error or an exit ends it soon."""
     results, running = [], collections.deque[concurrent.futures.Future[_T]]()
@@ -177,7 +182,7 @@ class StoredArray:
         self.read(folder, HEADER)
         for file, _ in self.chunks():
             with contextlib.suppress(FileNotFoundError):
-                size = (folder / self.key / file).stat().length
+                size = file_size(folder / self.key / file)
                 if file in self.files and size == self.chunk_bytes:
                     continue
             problem = f"the array {self.name!r} has lost all or part of the file {file}"

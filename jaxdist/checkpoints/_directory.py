@@ -15,7 +15,7 @@ from typing import NamedTuple
 from etils import epath
 
 from jaxdist.checkpoints import _manifest
-from jaxdist.checkpoints._chunks import is_remote, write_file
+from jaxdist.checkpoints._chunks import file_size, is_remote, write_file
 
 _NAME = re.compile(r"(0|[1-9][0-9]*)(?:\.([1-9][0-9]*))?")
 _UNFINISHED = re.compile(r"([0-9.]+)\.jaxdist-tmp-[0-9a-f]+")
@@ -39,10 +39,10 @@ def resolve(directory: str | os.PathLike[str]) -> epath.Path:
         path = urllib.parse.unquote(path.removeprefix("file://"))
     if path.startswith(_STORES):
         return epath.Path(path)
-    if re.match(r"\w+://|(gs|s3|az):/", path):
+    if re.match(r"[\w+.-]+:/", path):  # `pathlib` drops a URL's second slash.
         raise ValueError(
-            f"Checkpoints cannot be kept at {path!r}. Pass a local path, or a string that begins "
-            f"with one of {', '.join(_STORES)}."
+            f"Checkpoints cannot be kept at {path!r}. Pass an absolute path, or a string that "
+            f"begins with one of {', '.join(_STORES)}."
         )
     return epath.Path(os.path.abspath(os.path.expanduser(path)))
 
@@ -100,7 +100,7 @@ class Draft(NamedTuple):
 
     def try_writing(self, process: int) -> None:
         """Raises OSError unless this process can write into the draft that process 0 began."""
-        self.marker.stat()
+        file_size(self.marker)
         probe = self.folder / f"probe-{process}"
         write_file(probe, b"jaxdist")
         probe.unlink()

@@ -2,22 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from jax.sharding import Mesh, NamedSharding
 
-from jaxdist import _names, cluster, placement, steps
+from jaxdist import cluster, placement, steps
 from jaxdist.checkpoints import _chunks, _format_1, _manifest
 from jaxdist.checkpoints._chunks import DamagedError
 from jaxdist.checkpoints._manifest import Manifest
 from jaxdist.checkpoints._writing import on_first
 
 _T = TypeVar("_T")
+_GROUP_BYTES = 2**24
 
 
 class Source(NamedTuple):
@@ -76,49 +77,87 @@ def find_damage(folder: epath.Path, array: str | None) -> str | None:
     return None
 
 
-def load(folder: epath.Path, prefix: str, build: Callable[[Source], _T]) -> _T:
-    """Returns `build(source)`, which must not communicate. Every process calls it.
+def load(folder: epath.Path, build: Callable[[Source], _T]) -> _T:
+    """Returns `build(source)`. Every process calls it.
 
     Args:
         folder: The checkpoint, as this process would find it.
-        prefix: The start of the names that `build` reads.
-        build: Makes the result from the checkpoint's arrays.
+        build: Makes the result from the checkpoint's arrays. It reads equally often everywhere.
 
     Raises:
         DamagedError: On every process, if process 0 finds the damage on two readings.
     """
-    is_first = jax.process_index() == 0
     manifest: Any = None
-    arrays: dict[str, np.ndarray] = {}
-    results = []
 
     def open_own() -> str | None:
         nonlocal manifest
-        if is_first:
+        if jax.process_index() == 0:
             manifest = _manifest.opened(folder)
         else:
             with contextlib.suppress(DamagedError, OSError, ValueError):
                 manifest = _manifest.read(folder)
         return manifest.digest if manifest and manifest.format > 1 else None
 
-    def read_for_all() -> None:
-        if is_first and manifest.format == 1:
-            arrays.update(_format_1.read(folder, manifest))
-        elif is_first:
-            names = [name for name in manifest.arrays if name.startswith(prefix)]
-            arrays.update(_on_disk(folder, manifest).whole(names))
-
     digests = _checked(folder, open_own)
-    if digests[0] and len(set(digests)) == 1:
-        source = _on_disk(folder, manifest)
-    else:
-        _checked(folder, read_for_all)
-        facts = on_first(
-            "the manifest", lambda: (manifest.contents["per_replica"], manifest.format)
-        )
-        source = _in_memory(placement.broadcast(arrays), *facts)
-    _checked(folder, lambda: results.append(build(source)))
+    if not digests[0]:
+        return build(_of_format_1(folder, manifest))
+    if len(set(digests)) > 1:
+        return build(_relayed(folder, manifest))
+    results = []
+    _checked(folder, lambda: results.append(build(_on_disk(folder, manifest))))
     return results[0]
+
+
+def _of_format_1(folder: epath.Path, manifest: Any) -> Source:
+    arrays: dict[str, np.ndarray] = {}
+    _checked_on_first(folder, lambda: arrays.update(_format_1.read(folder, manifest)))
+    per_replica = on_first("the manifest", lambda: manifest.contents["per_replica"])
+    return _in_memory(placement.broadcast(arrays), per_replica, version=1)
+
+
+def _relayed(folder: epath.Path, manifest: Any) -> Source:
+    """Process 0 reads for all. It sends a few arrays at a time, and each keeps its own part."""
+
+    def describe() -> tuple[Any, Any]:
+        shapes = {name: (a.shape, a.dtype.name) for name, a in manifest.arrays.items()}
+        return shapes, manifest.contents["per_replica"]
+
+    shapes, per_replica = on_first("the manifest", describe)
+    specs = {
+        n: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for n, (shape, dtype) in shapes.items()
+    }
+
+    def send(names: Sequence[str]) -> Source:
+        arrays: dict[str, np.ndarray] = {}
+        _checked_on_first(folder, lambda: arrays.update(_on_disk(folder, manifest).whole(names)))
+        return _in_memory(placement.broadcast(arrays), per_replica, _manifest.FORMAT)
+
+    def read(requests: Sequence[steps.Request]) -> None:
+        own = sorted({request.name for request in requests})
+        wanted = sorted(set().union(*cluster.gather("the arrays to read", own)))
+        for names in _in_groups(wanted, specs):
+            send(names).read([request for request in requests if request.name in names])
+
+    return Source(specs, read, per_replica, _manifest.FORMAT)
+
+
+def _in_groups(names: Sequence[str], specs: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Yields the names in groups of at most `_GROUP_BYTES`. A larger array is a group by itself."""
+    group: list[str] = []
+    room = _GROUP_BYTES
+    for name in names:
+        size = math.prod(specs[name].shape) * specs[name].dtype.itemsize
+        if group and size > room:
+            yield group
+            group, room = [], _GROUP_BYTES
+        group.append(name)
+        room -= size
+    if group:
+        yield group
+
+
+def _checked_on_first(folder: epath.Path, fn: Callable[[], None]) -> None:
+    _checked(folder, fn if jax.process_index() == 0 else lambda: None)
 
 
 def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
@@ -143,47 +182,8 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
     return [result for result, _ in outcomes]
 
 
-def state_like(template: steps.TrainState, source: Source) -> steps.TrainState:
+def state_like(template: steps.TrainState, source: Source) -> steps.HostState:
     if source.format == 1:
         arrays = steps.upgraded(template, source.arrays)
         source = _in_memory(arrays, source.per_replica, source.format)
     return steps.from_parts(template, source.arrays, source.read)
-
-
-def weights(source: Source) -> dict[str, np.ndarray]:
-    """Returns the model's arrays by name. Where replicas have their own, it is their mean."""
-    stacked = set(source.per_replica)
-    names = [name for name in source.arrays if name.startswith(steps.MODEL)]
-    arrays = source.whole([name for name in names if name not in stacked])
-    for name in stacked.intersection(names):
-        arrays[name] = np.asarray(steps.mean_of_replicas(source.whole([name])[name]))
-    return {name.removeprefix(steps.MODEL): arrays[name] for name in names}
-
-
-def model_like(like: Any, source: Source) -> Any:
-    skeleton, leaves = _names.split(like)
-    stored = weights(source)
-    problems = [f"{name!r} is not in this model" for name in stored if name not in leaves]
-    for name, leaf in leaves.items():
-        raw = jax.eval_shape(jax.random.key_data, leaf) if placement.is_key(leaf) else leaf
-        wanted = f"{jax.dtypes.canonicalize_dtype(raw.dtype)}{list(raw.shape)}"
-        if name not in stored:
-            problems.append(f"{name!r} is missing")
-        elif (found := f"{stored[name].dtype}{list(stored[name].shape)}") != wanted:
-            problems.append(f"{name!r} is {found}, not {wanted}")
-    if problems:
-        more = f" (and {len(problems) - 5} more)" if len(problems) > 5 else ""
-        raise ValueError(
-            f"The stored weights do not fit this model: {'; '.join(problems[:5])}{more}. Pass the "
-            "model that was trained, or no model to get the weights by name."
-        )
-    return skeleton.merge({name: _placed(stored.pop(name), leaf) for name, leaf in leaves.items()})
-
-
-def _placed(array: np.ndarray, like: Any) -> jax.Array:
-    sharding = getattr(like, "sharding", None)
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
-        data = placement.place(array, sharding)
-    else:
-        data = jnp.asarray(array)
-    return jax.random.wrap_key_data(data, dtype=like.dtype) if placement.is_key(like) else data

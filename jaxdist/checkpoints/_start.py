@@ -22,35 +22,32 @@ class Start(NamedTuple):
     positions: list[Any]
 
 
-def start_run(checkpoints: Checkpoints, state: TrainState, steps: int | None) -> Start:
+def start_run(
+    checkpoints: Checkpoints, state: TrainState, steps: int | None, donate: bool
+) -> Start:
     """Takes the directory for the open `with` block, and restores any checkpoint after `state`.
+
+    With `donate`, that checkpoint replaces `state` on the devices.
 
     Raises:
         OSError: If the directory cannot be written, or another job has it.
         ValueError: If resuming would jump over `steps`, or undo a restore of an earlier step.
     """
-    checkpoints.wait()
-    checkpoints._seen = None  # What other jobs have saved until now is this run's past.
-    with contextlib.ExitStack() as held:
-        draft, _ = checkpoints._begin(state.step, held)
-        _writing.is_shared(draft)
-        _writing.on_first("ending the trial write", draft.discard)
-
+    _take_directory(checkpoints, state.step)
     directory, given = checkpoints.directory, state.step
     was_restored = checkpoints._was_restored(state)
     saved = checkpoints.steps() if checkpoints._has_any() else []
-    if saved and (saved[-1] > given or not (given or was_restored)):
-        newest = checkpoints._restore(state, None)
-        saved = [step for step in saved if step <= newest.step]
-        if newest.step > given and was_restored:
-            raise ValueError(
-                f"The state was restored from step {given} of {directory}, but `fit` would resume "
-                f"from its checkpoint of step {newest.step}. To go on from step {given}, first "
-                f"call `checkpoints.rollback({given})`, which sets the later ones aside. Or save "
-                "to another directory."
-            )
-        if newest.step > given or not (given or was_restored):
-            state = newest
+    # A fresh state also gives way to a checkpoint of step 0.
+    least = given + 1 if given or was_restored else 0
+    newest = checkpoints._read(state, None) if saved and saved[-1] >= least else None
+    saved = [step for step in saved if not newest or step <= newest.step]  # Later ones are damaged.
+    if saved and saved[-1] > given and was_restored:
+        raise ValueError(
+            f"The state was restored from step {given} of {directory}, but `fit` would resume "
+            f"from its checkpoint of step {saved[-1]}. To go on from step {given}, first call "
+            f"`checkpoints.rollback({given})`, which sets the later ones aside. Or save to "
+            "another directory."
+        )
     if saved and steps is not None and saved[-1] > steps:
         raise ValueError(
             f"{directory} has a checkpoint of step {saved[-1]}, which is beyond steps={steps}. For "
@@ -58,6 +55,18 @@ def start_run(checkpoints: Checkpoints, state: TrainState, steps: int | None) ->
             "For a run in stages, begin with `state = checkpoints.resume(state)`, and call `fit` "
             "only `if state.step < steps`."
         )
-    return Start(
-        state, was_restored, checkpoints.positions(state.step) if state.step in saved else []
-    )
+    start = max([given, *saved])
+    positions = checkpoints.positions(start) if start in saved else []
+    if newest and newest.step >= least:
+        state = newest.place(replacing=state if donate else None)
+    return Start(state, was_restored, positions)
+
+
+def _take_directory(checkpoints: Checkpoints, step: int) -> None:
+    """Locks the directory, and tries writing to it."""
+    checkpoints.wait()
+    checkpoints._seen = None  # What other jobs have saved until now is this run's past.
+    with contextlib.ExitStack() as held:
+        draft, _ = checkpoints._begin(step, held)
+        _writing.is_shared(draft)
+        _writing.on_first("ending the trial write", draft.discard)

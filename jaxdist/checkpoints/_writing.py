@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jaxdist import cluster, steps
 from jaxdist.checkpoints import _chunks, _manifest
 from jaxdist.checkpoints._chunks import HEADER, StoredArray
 from jaxdist.checkpoints._directory import Draft, Entry
+
+_Written = tuple[int, str, int]  # An array's index, one of its files, and that file's checksum.
 
 
 @functools.cache
@@ -68,6 +71,21 @@ class Snapshot:
             for key, (name, p) in zip(keys, self.parts.items(), strict=True)
         ]
 
+    def note(self, files: Iterable[_Written]) -> None:
+        for index, file, checksum in files:
+            self.arrays[index].files[file] = checksum
+
+
+def write_gathered(draft: Draft, snapshot: Snapshot, state: steps.TrainState) -> None:
+    """Has process 0 write the shards of the others, an array at a time. Every process calls it."""
+
+    def write_some(parts: Mapping[str, steps.Parts]) -> None:
+        snapshot.note(_chunks.in_threads(_chunk_writes(draft, snapshot, parts)))
+
+    with _discarded_on_failure(draft):
+        for parts in steps.gathered_parts(state):
+            on_first("writing a gathered array", functools.partial(write_some, parts))
+
 
 def write(draft: Draft, snapshot: Snapshot, then: Callable[[], None]) -> None:
     """Writes and commits the draft. Every process calls it, and all raise if one fails.
@@ -78,13 +96,14 @@ def write(draft: Draft, snapshot: Snapshot, then: Callable[[], None]) -> None:
         then: Process 0 calls it once it has seen the new checkpoint open.
     """
 
-    def write_own() -> tuple[list[tuple[int, str, int]], Any]:
-        return _chunks.in_threads(_writes(draft, snapshot), threads=8), snapshot.position
+    def write_own() -> tuple[list[_Written], Any]:
+        chunks = _chunk_writes(draft, snapshot, snapshot.parts)
+        tasks = itertools.chain(_header_writes(draft, snapshot), chunks)
+        return _chunks.in_threads(tasks, threads=8), snapshot.position
 
     def finish() -> None:
         for files, _ in reports:
-            for index, file, checksum in files:
-                snapshot.arrays[index].files[file] = checksum
+            snapshot.note(files)
         facts = {**snapshot.facts, "job": this_job(), "positions": [at for _, at in reports]}
         _manifest.write(draft.folder, snapshot.arrays, facts)
         _manifest.opened(draft.folder)
@@ -92,32 +111,44 @@ def write(draft: Draft, snapshot: Snapshot, then: Callable[[], None]) -> None:
         _manifest.read(draft.directory / draft.entry.name)
         then()
 
-    try:
+    with _discarded_on_failure(draft):
         reports = cluster.everywhere("writing a checkpoint", write_own)
         on_first("finishing a checkpoint", finish)
-    except Exception:
+
+
+@contextlib.contextmanager
+def _discarded_on_failure(draft: Draft) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
         if jax.process_index() == 0:
             with contextlib.suppress(OSError):  # The next job removes what is left.
                 draft.discard()
-        raise
+        failure = OSError(f"Could not save step {draft.entry.step} in {draft.directory}: {error}")
+        failure.errno = getattr(error, "errno", None)
+        raise failure from error
 
 
-def _writes(draft: Draft, snapshot: Snapshot) -> Iterator[Callable[[], tuple[int, str, int]]]:
-    """Yields a task for each file. It returns the array's index, the file and its checksum."""
+def _header_writes(draft: Draft, snapshot: Snapshot) -> Iterator[Callable[[], _Written]]:
+    def header(index: int) -> _Written:
+        return index, HEADER, snapshot.arrays[index].write_header(draft.folder)
+
+    if jax.process_index() == 0:
+        yield from (functools.partial(header, index) for index in range(len(snapshot.arrays)))
+
+
+def _chunk_writes(
+    draft: Draft, snapshot: Snapshot, parts: Mapping[str, steps.Parts]
+) -> Iterator[Callable[[], _Written]]:
     folder = draft.folder
     earlier = draft.directory / snapshot.earlier.name if snapshot.earlier else None
 
-    def header(index: int) -> tuple[int, str, int]:
-        return index, HEADER, snapshot.arrays[index].write_header(folder)
-
-    def chunk(index: int, file: str, values: Any, like: epath.Path | None) -> tuple[int, str, int]:
+    def chunk(index: int, file: str, values: Any, like: epath.Path | None) -> _Written:
         return index, file, snapshot.arrays[index].write_chunk(folder, file, values, like)
 
     for index, array in enumerate(snapshot.arrays):
-        if jax.process_index() == 0:
-            yield functools.partial(header, index)
         like = earlier if array.name in snapshot.frozen else None
-        for start, shard in snapshot.parts[array.name].shards.items():
+        for start, shard in parts[array.name].shards.items() if array.name in parts else ():
             box = [slice(at, at + size) for at, size in zip(start, shard.shape, strict=True)]
             for file, corner in array.chunks(box):
                 inside = zip(corner, start, array.chunk, strict=True)

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdist import cluster
-from jaxdist.loop import _batches
 from jaxdist.loop._passes import Pass, open_pass
+from jaxdist.loop._sizes import Sizes
 from jaxdist.placement import LocalBatch, Rows
 from jaxdist.steps import TrainState
 from jaxdist.training import DataParallel
@@ -45,7 +45,6 @@ class Place(NamedTuple):
 class Batch(NamedTuple):
     value: Any  # For the trainer.
     rows: Rows
-    total: int  # Its number of rows on all processes.
 
 
 class _Report(NamedTuple):
@@ -70,6 +69,7 @@ class Feed:
         place: Where the batches go on after the latest `take`.
         sizes: The sizes taken so far.
         is_local: Whether the latest batch was one of `local_batch`.
+        opening: `Place.first` of the run's first pass.
         clock: Seconds since the start, as all processes last agreed on it.
     """
 
@@ -84,7 +84,8 @@ class Feed:
         self._trainer, self._batches, self._epochs = trainer, batches, epochs
         self._stop, self._keeps_places = stop, keeps_places
         self._alone = jax.process_count() == 1
-        self.sizes, self.is_local, self.clock = _batches.Sizes(), False, 0.0
+        self.sizes, self.is_local, self.clock = Sizes(), False, 0.0
+        self.opening: str | None = None
         self._started, self._depth = time.monotonic(), 1
         self._ahead: collections.deque[_Item] = collections.deque()
         self._reports: collections.deque[list[_Report]] = collections.deque()
@@ -158,12 +159,13 @@ class Feed:
     def _read_batch(self) -> _Item:
         batch = next(self.current)
         local = batch if isinstance(batch, LocalBatch) else None
-        rows = Rows(batch, self._trainer.replicas.mesh) if local is None else local.own
+        rows = self._trainer.checked(batch) if local is None else local.own
         report = _Report("global" if local is None else "local", rows.size if rows else -1)
         place = Place(self._epoch, self.current.offset)
         if self._keeps_places:
-            first = self._latest.place.first or f"{self.current.length} {_batches.checksum(rows)}"
+            first = self._latest.place.first or f"{self.current.length} {_digest(rows)}"
             place = place._replace(first=first, loader=self.current.state())
+            self.opening = self.opening or first
         return _Item(report, place, rows, local)
 
     def _exchange_reports(self) -> None:
@@ -175,7 +177,7 @@ class Feed:
         reports, size = [], 1
         for item in self._ahead:
             is_global = item.report.kind == "global"
-            reports.append((*item.report[:2], _batches.checksum(item.rows) if is_global else ""))
+            reports.append((*item.report[:2], _digest(item.rows) if is_global else ""))
             size = max(size, sum(leaf.nbytes for leaf in item.rows.leaves) if item.rows else 0)
         # All read equally far ahead, because a loader may itself wait for the other processes.
         room = _MOST_BYTES_AHEAD // size
@@ -196,20 +198,24 @@ class Feed:
         elif most < 0:
             self.begin((self._epoch or 0) + 1)
         elif most or "global" in kinds:  # A local batch without a row on any process is no step.
-            total = most if "global" in kinds else sum(max(r.rows, 0) for r in reports)
-            self._next = functools.partial(self._hand_over, item, total)
+            self._next = functools.partial(self._hand_over, item)
 
-    def _hand_over(self, item: _Item, total: int) -> Batch:
+    def _hand_over(self, item: _Item) -> Batch:
         self.place, self.is_local = item.place, item.report.kind != "global"
+        batch: Any
         rows: Any
         if not self.is_local and item.rows:
-            batch, rows = item.rows.batch, item.rows
+            batch = rows = item.rows
         else:
             batch = self._trainer.local_batch(None) if item.local is None else item.local
             rows = batch.rows
         if self._keeps_places:
-            self.sizes.note(rows, total, max(item.report.rows, 0))
-        return Batch(batch, rows, total)
+            self.sizes.note(rows, max(item.report.rows, 0))
+        return Batch(batch, rows)
+
+
+def _digest(rows: Rows | None) -> str:
+    return rows.digest if rows else ""
 
 
 def _raise_failure(item: _Item) -> Any:
@@ -223,7 +229,7 @@ def _raise_failure(item: _Item) -> Any:
 def _raise_difference(item: _Item) -> Any:
     kind, rows, _ = item.report
     found = {
-        "global": f"{rows} rows with checksum {_batches.checksum(item.rows)}",
+        "global": f"{rows} rows with checksum {_digest(item.rows)}",
         "local": "a local batch",
         "end": "missing (the batches have ended)",
     }

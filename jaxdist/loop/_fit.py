@@ -61,7 +61,7 @@ def fit(
         logdir: A local folder for `metrics.jsonl` and TensorBoard events.
         log_every: Steps between records. A record has "step", each metric's mean since the record
             before, "gradient_norm", "rows_per_second", "data_wait", and where they apply "epoch",
-            "learning_rate" and "eval/<metric>".
+            "learning_rate", "overflows" and "eval/<metric>".
         on_log: Called with each record, on every process.
         tokens_per_row: If given, the records also hold "tokens_per_second".
         profile: The values of `state.step` whose steps go into a profiler trace in `logdir`.
@@ -83,30 +83,30 @@ def fit(
         (3, 3.5)
     """
     live_buffers(state)
-    if isinstance(checkpoints, str | os.PathLike):
-        checkpoints = Checkpoints(checkpoints)
-    plan = Plan(
-        batches=batches,
-        steps=steps,
-        epochs=epochs,
-        eval_batches=eval_batches,
-        eval_every=eval_every,
-        eval_loss_fn=eval_loss_fn,
-        on_eval=on_eval,
-        checkpoints=checkpoints,
-        checkpoint_every=checkpoint_every,
-        logdir=None if logdir is None else _logs.local_folder(logdir),
-        log_every=log_every,
-        on_log=on_log,
-        tokens_per_row=tokens_per_row,
-        profile=profile,
-        progress=progress,
-        check_finite=check_finite,
-    )
-    plan.require_same_everywhere()
-    run = Run(trainer, state, plan)
+    run = Run(trainer, state)
     with _errors_carry_the_state(run):
-        run.train()
+        if isinstance(checkpoints, str | os.PathLike):
+            checkpoints = Checkpoints(checkpoints)
+        plan = Plan(
+            batches=batches,
+            steps=steps,
+            epochs=epochs,
+            eval_batches=eval_batches,
+            eval_every=eval_every,
+            eval_loss_fn=eval_loss_fn,
+            on_eval=on_eval,
+            checkpoints=checkpoints,
+            checkpoint_every=checkpoint_every,
+            logdir=None if logdir is None else _logs.local_folder(logdir),
+            log_every=log_every,
+            on_log=on_log,
+            tokens_per_row=tokens_per_row,
+            profile=profile,
+            progress=progress,
+            check_finite=check_finite,
+        )
+        plan.require_same_everywhere()
+        run.train(plan)
         return trainer.synchronize(run.state)
 
 
@@ -116,6 +116,10 @@ def _errors_carry_the_state(run: Run) -> Iterator[None]:
         yield
     except BaseException as error:
         note = f"The state at step {run.state.step} is in `error.state`."
+        try:
+            live_buffers(run.state)
+        except RuntimeError:
+            note = f"`error.state` was donated to step {run.state.step + 1}, which did not return."
         vars(error)["state"] = run.state
         if type(error) in (FloatingPointError, KeyboardInterrupt) and len(error.args) == 1:
             error.args = (f"{error} {note}",)

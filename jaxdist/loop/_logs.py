@@ -17,7 +17,7 @@ Record = Mapping[str, Any]  # "step", and metrics by name.
 
 def local_folder(logdir: str | os.PathLike[str]) -> pathlib.Path:
     path = os.fspath(logdir)
-    if re.match(r"\w+://|(gs|s3|az):/", path):  # `pathlib` drops the second slash.
+    if re.match(r"[\w+.-]+:/", path):  # `pathlib` drops a URL's second slash.
         raise ValueError(f"logdir is {path!r}, but logs need a local folder. Pass one, or on_log=.")
     return pathlib.Path(path).expanduser().absolute()
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxdist import cluster
-from jaxdist.steps import NON_FINITE_ADVICE
+from jaxdist.steps import NON_FINITE_ADVICE, Details
 
 _T = TypeVar("_T")
 Readings = dict[str, tuple[float, float]]  # One step's metrics, each with its weight.
@@ -45,7 +45,8 @@ class Meter:
         self._unread: collections.deque[tuple[int, Mapping[str, Any], Any]] = collections.deque()
         self._unshared: list[tuple[int, Readings]] = []
         self._values: dict[str, list[float]] = {}  # The sum and the count, since the last record.
-        self._learning_rate: Any = None
+        self._learning_rate: float | None = None
+        self._overflows = 0  # Since the last record.
         self._rows, self._waited, self._origin = 0, 0.0, time.perf_counter()
         self._recorded = _Mark()
         self._compiled: _Mark | None = None  # After the first step.
@@ -53,7 +54,7 @@ class Meter:
         self._failure: str | None = None
         self._timer = concurrent.futures.ThreadPoolExecutor(1, "jaxdist_timer")
 
-    def add(self, step: int, rows: int, metrics: Mapping[str, jax.Array], details: Any) -> None:
+    def add(self, step: int, rows: int, metrics: Mapping[str, jax.Array], details: Details) -> None:
         self._unread.append((step, metrics, details))
         self._rows += rows
         self._compiled = self._compiled or self._now()
@@ -91,8 +92,10 @@ class Meter:
             (now.waited - then.waited) / max(now.seconds - then.seconds, 1e-9), 1
         )
         if self._learning_rate is not None:
-            own["learning_rate"] = _number(self._learning_rate)
-        self._values, self._recorded = {}, now
+            own["learning_rate"] = self._learning_rate
+        if self._overflows:
+            own["overflows"] = self._overflows
+        self._values, self._recorded, self._overflows = {}, now, 0
         return means | {name: value for name, value in own.items() if name not in means}
 
     def pause(self) -> contextlib.ExitStack:
@@ -105,12 +108,9 @@ class Meter:
     def _read(self, leave: int = 0) -> None:
         while len(self._unread) > leave:
             step, metrics, details = self._unread.popleft()
-            counts = not (details.overflowed is not None and _number(details.overflowed))
-            weights = {name: counts * _number(w) for name, w in details.weights.items()}
-            readings = {n: (_number(v), weights.get(n, counts)) for n, v in metrics.items()}
-            loss, weight = readings["loss"]
-            if details.gradient_norm is not None:
-                readings.setdefault("gradient_norm", (_number(details.gradient_norm), weight))
+            readings = _readings(metrics, details)
+            loss, _ = readings["loss"]
+            self._overflows += details.overflowed
             self._unshared.append((step, readings))
             self._learning_rate = details.learning_rate
             if self._show:
@@ -144,6 +144,15 @@ class Meter:
     def _speed_since(self, mark: _Mark) -> float:
         now = self._now()
         return (now.rows - mark.rows) / max(now.seconds - mark.seconds, 1e-9)
+
+
+def _readings(metrics: Mapping[str, Any], details: Details) -> Readings:
+    weights = details.weights
+    readings = {name: (_number(value), weights.get(name, 1.0)) for name, value in metrics.items()}
+    readings.setdefault("gradient_norm", (details.gradient_norm, readings["loss"][1]))
+    if details.overflowed:  # The step changed nothing, so what overflowed in it does not count.
+        return {name: (x, w if math.isfinite(x) else 0) for name, (x, w) in readings.items()}
+    return readings
 
 
 def _number(value: Any) -> float:

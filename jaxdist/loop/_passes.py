@@ -34,12 +34,14 @@ class Pass:
         offset: The index of the next batch.
         length: How many batches there are, if that is known.
         can_jump: Whether `seek` is quick without a saved state.
+        is_in_memory: Whether reading a batch costs nothing.
     """
 
     can_jump = False
 
     def __init__(self, source: Any) -> None:
         self.offset, self.length = 0, _length(source)
+        self.is_in_memory = isinstance(source, list | tuple | np.ndarray | jax.Array)
         self._source = source
         self.wrap: Callable[[Any], Any] = lambda batch: batch
 

@@ -1,14 +1,15 @@
 """Records in a checkpoint where the batches stand, and gets a resumed run back there."""
 
 import logging
+import sys
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxdist import cluster
 from jaxdist.checkpoints import Start
-from jaxdist.loop._batches import Sizes
 from jaxdist.loop._feed import Feed, Place
+from jaxdist.loop._sizes import Sizes
 
 _logger = logging.getLogger("jaxdist")
 _WHAT = "finding the place in the batches"
@@ -21,6 +22,7 @@ class Position(NamedTuple):
         kind: How the batches were given: as a "function" of the step, an "iterable" or "epochs".
         origin: The step at which they began.
         finished: Whether that call of `fit` came to its end.
+        opening: As in `Feed`.
     """
 
     kind: str
@@ -29,6 +31,7 @@ class Position(NamedTuple):
     is_local: bool
     place: Place
     sizes: dict[str, list[list[int]]]
+    opening: str | None
 
     def to_json(self) -> dict[str, Any]:
         return {"fit": {**self._asdict(), "place": self.place._asdict()}}
@@ -59,34 +62,60 @@ def find_place(feed: Feed, kind: str, given: int, start: Start, stop: cluster.St
         return cluster.everywhere(_WHAT, lambda: stop.interruptible(fn))
 
     if position:
-        feed.sizes = Sizes(position.sizes)
+        feed.sizes, feed.opening = Sizes(position.sizes), position.opening
     if kind == "function" and (position or step == given):
         feed.seek(position.place if position else Place(None, step))
     elif position and step > given and position.origin == given:
-        on_all(lambda: _go_to(feed, position.place, step))
+        feed.begin(position.place.epoch)
+        on_all(lambda: _go_to(feed, position, step))
     elif step > given:
         _count_to(feed, kind, given, step)
     elif position and (not position.finished or (kind == "epochs" and start.was_restored)):
         # The caller has resumed already. The batches begin here, unless they are that run's again.
         feed.begin(position.place.epoch)
-        if all(on_all(lambda: feed.is_over() or feed.first() == position.place.first)):
-            on_all(lambda: _seek(feed, position.place, step))
+        if all(on_all(lambda: _is_the_same_run(feed, position))):
+            on_all(lambda: _go_to(feed, position, step))
             return position.origin
+        feed.opening = None if position.place.epoch else feed.first()
         if position.place.epoch:
             feed.begin(0)
     return given
 
 
-def _go_to(feed: Feed, place: Place, step: int) -> None:
-    feed.begin(place.epoch)
+def _is_the_same_run(feed: Feed, position: Position) -> bool:
+    if feed.is_over() or (first := feed.first()) in (position.place.first, position.opening):
+        return True
+    # Epochs that were cut short go on, even if they are shuffled without a seed.
+    is_as_long = str(first).split()[0] == str(position.place.first).split()[0]
+    return position.kind == "epochs" and not position.finished and is_as_long
+
+
+def _go_to(feed: Feed, position: Position, step: int) -> None:
+    """Goes to the place in the pass that `feed` has begun."""
+    place = position.place
     if feed.is_over():
         return
-    if place.loader is None and not feed.current.can_jump and feed.first() != place.first:
-        _logger.warning(
-            "The batches do not begin as they did before the checkpoint, so this run will differ "
-            "from an uninterrupted one. Seed their order; with epochs, in a function of the epoch."
-        )
+    if place.loader is None and (feed.current.is_in_memory or not feed.current.can_jump):
+        if place.epoch and place.first != feed.first() == position.opening:
+            _repeat_epochs(feed, place.epoch)
+        if place.first != feed.first():
+            _logger.warning(
+                "The batches do not begin as they did before the checkpoint, so this run will "
+                "differ from an uninterrupted one. Seed their order."
+            )
     _seek(feed, place, step)
+
+
+def _repeat_epochs(feed: Feed, count: int) -> None:
+    """Brings a loader that shuffles with one generator for all epochs to the epoch `count`."""
+    if not feed.current.can_jump:
+        _logger.warning(
+            "Each epoch's order depends on the epochs before it, so resuming reads those again. "
+            "To spare that, pass a function that seeds the order with the epoch."
+        )
+    for epoch in range(1, count + 1):
+        feed.current.seek(sys.maxsize)
+        feed.begin(epoch)
 
 
 def _seek(feed: Feed, place: Place, step: int) -> None:

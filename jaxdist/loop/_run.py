@@ -24,18 +24,20 @@ _RESCUE_SECONDS = 5.0  # How long a process with an error waits for the others t
 
 
 class Run:
-    """Trains as `plan` says. Every process makes the same calls.
+    """Trains as a `Plan` says. Every process makes the same calls.
 
     Attributes:
         state: The latest state.
     """
 
-    def __init__(self, trainer: DataParallel, state: TrainState, plan: Plan) -> None:
-        self.state, self._trainer, self._plan = state, trainer, plan
+    def __init__(self, trainer: DataParallel, state: TrainState) -> None:
+        self.state, self._trainer = state, trainer
         self._speaks = jax.process_index() == 0
+        self._is_last = False  # Whether no step is left to take.
 
-    def train(self) -> None:
+    def train(self, plan: Plan) -> None:
         """Returns at the end of the run. After a signal it saves, and raises."""
+        self._plan = plan
         with contextlib.ExitStack() as stack:
             self._stop = stack.enter_context(cluster.stop_on_signals(signal.SIGINT, signal.SIGHUP))
             try:
@@ -64,7 +66,8 @@ class Run:
         plan, given = self._plan, self.state.step
         start, self._saver = Start(self.state, False, []), None
         if checkpoints := plan.checkpoints:
-            start = start_run(stack.enter_context(checkpoints), self.state, plan.steps)
+            stack.enter_context(checkpoints)
+            start = start_run(checkpoints, self.state, plan.steps, self._trainer.donate)
             if start.state is not self.state and self._speaks:
                 _logs.say(f"Resuming from step {start.state.step} in {checkpoints.directory}.")
             self.state = start.state
@@ -94,7 +97,8 @@ class Run:
                 return
             self._step()
             has_more = self._load()  # While the devices work.
-            if self._do_what_is_due(is_last=not has_more):
+            self._is_last = not has_more
+            if self._do_what_is_due(self._is_last):
                 return
         if self._plan.steps_left(self.state.step) and self._speaks:
             _logger.warning(
@@ -110,7 +114,7 @@ class Run:
         self._feed.show_sizes(self.state, batch)
         result = self._profiler.step(self._trainer.detailed_step, self.state, batch.value)
         (self.state, metrics, details), self._place = result, self._feed.place
-        self._meter.add(self.state.step, batch.total, metrics, details)
+        self._meter.add(self.state.step, batch.rows.size, metrics, details)
 
     def _do_what_is_due(self, is_last: bool) -> bool:
         """Evaluates, logs and saves. Returns whether `on_eval` ends the run."""
@@ -136,6 +140,7 @@ class Run:
                     feed.is_local,
                     self._place,
                     feed.sizes.records,
+                    feed.opening,
                 )
                 self._saver.save(self.state, score, position.to_json(), feed.clock)
             elif plan.check_finite:  # The loss is from before the update, so it does not tell.
@@ -151,7 +156,7 @@ class Run:
                 return None
             try:
                 self._saver.forget_failed_write()
-                self._save(None, finished=False)
+                self._save(None, finished=self._is_last)
                 self._saver.wait()
             except Exception as failure:
                 if type(failure) is not type(error):

@@ -5,6 +5,7 @@ from jaxdist.placement._batches import (
     Deal,
     Rows,
     batch_specs,
+    checksum_fact,
     count_rows,
     count_table,
     map_rows,
@@ -13,7 +14,7 @@ from jaxdist.placement._batches import (
 )
 from jaxdist.placement._calls import Call, fetch, on_replicas, place, tracing_on
 from jaxdist.placement._local_batch import LocalBatch, LocalBatches
-from jaxdist.placement._rank_zero import broadcast, collect, on_rank_zero
+from jaxdist.placement._rank_zero import broadcast
 
 __all__ = [
     "SPLIT",
@@ -25,14 +26,13 @@ __all__ = [
     "Rows",
     "batch_specs",
     "broadcast",
-    "collect",
+    "checksum_fact",
     "count_rows",
     "count_table",
     "fetch",
     "is_key",
     "map_rows",
     "narrowed",
-    "on_rank_zero",
     "on_replicas",
     "place",
     "placed_counts",

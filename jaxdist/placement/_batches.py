@@ -16,6 +16,8 @@ from jaxdist import _names
 from jaxdist.placement import _calls
 from jaxdist.placement._arrays import SPLIT, WHOLE, is_key, raw
 
+_MOST_SUMMED = 2**18  # Elements of one array in a checksum. A larger one is sampled, in all rows.
+
 
 def narrowed(label: str, leaf: Any) -> np.ndarray:
     """Returns a copy of a host array in the type that JAX computes with."""
@@ -201,15 +203,28 @@ class Rows:
         }
         if self._is_local:
             return facts
-        checksum = 0
-        for leaf in self.leaves:
-            if isinstance(leaf, np.ndarray):
-                checksum = zlib.crc32(leaf.tobytes(), checksum)
-        return {
-            **facts,
-            "global batch size": str(self.size),
-            "checksum of the batch (rows of one process go in `local_batch`)": f"{checksum:08x}",
-        }
+        return {**facts, "global batch size": str(self.size), **checksum_fact(self.checksum())}
+
+    def checksum(self, earlier: int = 0) -> int:
+        """Extends a running checksum by the batch's shapes and values, unless it is a local one."""
+        return earlier if self._is_local else zlib.crc32(self.digest.encode(), earlier)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A short text that differs between batches of other shapes or values."""
+        total = 0
+        for leaf in map(raw, self.leaves):
+            total = zlib.crc32(f"{leaf.dtype}{leaf.shape}".encode(), total)
+            if isinstance(leaf, np.ndarray) or leaf.is_fully_addressable:  # Else it is global.
+                if leaf.size > _MOST_SUMMED:
+                    leaf = leaf.reshape(-1)[:: leaf.size // _MOST_SUMMED | 1]
+                total = zlib.crc32(jax.device_get(leaf).tobytes(), total)
+        return f"{total:08x}"
+
+
+def checksum_fact(checksum: int) -> dict[str, str]:
+    """Returns the checksum of one or more batches as a fact for `cluster.require_same`."""
+    return {"checksum of the batches (rows of one process go in `local_batch`)": f"{checksum:08x}"}
 
 
 @functools.lru_cache(maxsize=256)

@@ -81,4 +81,4 @@ def averaged(state: TrainState) -> TrainState:
     call, touched = _averager(layout, tuple(name for name in layout.entries if name in names))
     for i, buffer in zip(touched, call(tuple(buffers))[1], strict=True):
         buffers[i] = buffer
-    return TrainState(layout, buffers, state._step)
+    return TrainState(layout, buffers, state._step, state._checksum)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxdist.steps._state import TrainState, mean_of_replicas
-from jaxdist.steps.packing import Buffer, Layout, Placement
+from jaxdist.steps.packing import OWN_FIRST, Buffer, Layout, Placement
 
 Box = tuple[slice, ...]  # A slice with a start and a stop for each axis.
 
@@ -31,15 +31,36 @@ def whole_box(shape: Sequence[int]) -> Box:
     return tuple(slice(0, size) for size in shape)
 
 
-def from_parts(template: TrainState, stored: Mapping[str, Any], read: Read) -> TrainState:
-    """Returns a state that lies on the devices as `template` does.
+class HostState(NamedTuple):
+    """This process's shards of a state, in host memory.
 
-    If the number of replicas differs, each replica starts from the mean of the stored ones.
+    Attributes:
+        buffers: For each, its shape, its sharding, and its shards with their devices.
+    """
+
+    layout: Layout
+    step: int
+    buffers: list[tuple[tuple[int, ...], Any, list[tuple[np.ndarray, list[jax.Device]]]]]
+
+    def place(self, replacing: TrainState | None = None) -> TrainState:
+        """Moves the shards to the devices, after freeing `replacing` there. Call it once."""
+        for array in replacing._buffers if replacing else ():
+            if isinstance(array, jax.Array) and not array.is_deleted():
+                array.delete()
+        buffers = [_on_devices(*self.buffers.pop(0)) for _ in self.layout.buffers]
+        return TrainState(self.layout, buffers, self.step)
+
+
+def from_parts(template: TrainState, stored: Mapping[str, Any], read: Read) -> HostState:
+    """Reads a state that will lie on the devices as `template` does.
+
+    If the number of replicas differs, each replica starts from the mean of the stored ones. A loss
+    scale is dropped or begun afresh if only one side has it, so `compute_dtype` may change.
 
     Args:
         template: Only its layout and shapes are used, so it may have been donated.
         stored: For each name, something with the array's `shape` and `dtype`.
-        read: Answers a list of requests, in any order.
+        read: Answers a list of requests, in any order. All processes call it equally often.
 
     Raises:
         ValueError: If the arrays do not fit `template`. It names those that differ.
@@ -47,31 +68,42 @@ def from_parts(template: TrainState, stored: Mapping[str, Any], read: Read) -> T
     layout = template._layout
     _require_fit(layout, stored)
     step = np.zeros((), stored["step"].dtype)
-    requests, pending = [Request("step", (), step)], []
+    requests, buffers = [Request("step", (), step)], []
     for buffer, like in zip(layout.buffers, template._buffers, strict=True):
-        sharding = getattr(like, "sharding", None) or layout.sharding(buffer.spec)
+        sharding = layout.sharding(buffer.spec)
         shards = []
         for box, devices in _local_boxes(sharding, like.shape):
-            shard = _aligned_zeros([s.stop - s.start for s in box], like.dtype)
-            requests += _requests(buffer, box, shard)
+            shard = _aligned_zeros(_sizes(box), like.dtype)
+            if (name := buffer.entries[0].name) in stored:
+                requests += _requests(buffer, box, shard)
+            else:
+                shard[...] = OWN_FIRST[name]
             shards.append((shard, devices))
-        pending.append((like.shape, sharding, shards))
+        buffers.append((like.shape, sharding, shards))
 
-    size = layout.mesh.size
-    resized = {n for n in layout.names(Placement.PER_REPLICA) if stored[n].shape[0] != size}
+    own = stored.keys() & layout.names(Placement.PER_REPLICA)
+    resized = {name for name in own if stored[name].shape[0] != layout.mesh.size}
     read([request for request in requests if request.name not in resized])
     _fill_with_means([request for request in requests if request.name in resized], stored, read)
-    requests.clear()  # So that each shard's host memory is freed once it is on its devices.
-    buffers = [_on_devices(*pending.pop(0)) for _ in layout.buffers]
-    return TrainState(layout, buffers, int(step))
+    return HostState(layout, int(step), buffers)
+
+
+def read_sharded(name: str, stored: Any, sharding: Any, read: Read) -> jax.Array:
+    """Returns one array, of which this process reads only its own shards."""
+    boxes = _local_boxes(sharding, stored.shape)
+    requests = [Request(name, box, _aligned_zeros(_sizes(box), stored.dtype)) for box, _ in boxes]
+    read(requests)
+    shards = [(request.out, devices) for request, (_, devices) in zip(requests, boxes, strict=True)]
+    return _on_devices(stored.shape, sharding, shards)
 
 
 def _require_fit(layout: Layout, stored: Mapping[str, Any]) -> None:
     own = set(layout.names(Placement.PER_REPLICA))
-    problems = [f"{name!r} is not in this state" for name in stored if name not in layout.entries]
+    known = layout.entries.keys() | OWN_FIRST
+    problems = [f"{name!r} is not in this state" for name in stored if name not in known]
     for name, entry in layout.entries.items():
         if name not in stored:
-            problems.append(f"{name!r} is missing")
+            problems += [f"{name!r} is missing"] * (name not in OWN_FIRST)
             continue
         shape, dtype = tuple(stored[name].shape), stored[name].dtype
         lead = (shape[:1] or (layout.mesh.size,)) if name in own else ()

@@ -96,9 +96,8 @@ def with_model(setup: Setup, state: TrainState, model: Any) -> TrainState:
     named = {MODEL + name: array for name, array in arrays.items()}
     given = given_buffers(layout, named | _anchors(setup, {n: arrays[n] for n in layout.trained}))
     pairs = zip(layout.buffers, buffers, strict=True)
-    return TrainState(
-        layout, [given[b] if b in given else copied(x) for b, x in pairs], state._step
-    )
+    merged = [given[b] if b in given else copied(x) for b, x in pairs]
+    return TrainState(layout, merged, state._step, state._checksum)
 
 
 def _anchors(setup: Setup, params: Mapping[str, Any]) -> dict[str, Any]:

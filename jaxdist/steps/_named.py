@@ -54,4 +54,4 @@ def from_named(template: TrainState, arrays: Mapping[str, np.ndarray]) -> TrainS
         for name, box, out in requests:
             out[...] = whole[name][box]
 
-    return from_parts(template, whole, read)
+    return from_parts(template, whole, read).place()

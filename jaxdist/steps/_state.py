@@ -23,9 +23,12 @@ class TrainState:
     _layout: Layout
     _buffers: tuple[jax.Array, ...]
     _step: int | None
+    _checksum: int  # Of the global batches that this process has trained it on, if it has peers.
 
-    def __init__(self, layout: Layout, buffers: Sequence[Any], step: int | None = None) -> None:
-        vars(self).update(_layout=layout, _buffers=tuple(buffers), _step=step)
+    def __init__(
+        self, layout: Layout, buffers: Sequence[Any], step: int | None = None, checksum: int = 0
+    ) -> None:
+        vars(self).update(_layout=layout, _buffers=tuple(buffers), _step=step, _checksum=checksum)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError("A TrainState is immutable. Take the new one that `step` returns.")
@@ -71,6 +74,11 @@ def live_buffers(state: TrainState) -> tuple[jax.Array, ...]:
             "step returned, or build the trainer with donate=False."
         )
     return state._buffers
+
+
+def history(state: TrainState) -> dict[str, str]:
+    """Returns facts that are equal on all processes if they have taken the same steps."""
+    return {"step": str(state.step), **placement.checksum_fact(state._checksum)}
 
 
 def mean_of_replicas(stacked: np.ndarray) -> np.ndarray:

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import cluster, placement
-from jaxdist.steps._from_parts import whole_box
 from jaxdist.steps._state import TrainState, live_buffers, non_finite_at_init
 from jaxdist.steps.packing import MODEL, Buffer, Placement
 
@@ -71,24 +70,39 @@ def to_parts(state: TrainState, *, only_first: bool = False) -> dict[str, Parts]
 
     Args:
         state: The state.
-        only_first: Whether everything falls to process 0.
+        only_first: Whether everything falls to process 0. An array that it does not hold whole
+            then has no shards here: `gathered_parts` yields them.
     """
     layout, dealer = state._layout, _Dealer(only_first)
     dealt = []
     for buffer, stored in zip(layout.buffers, live_buffers(state), strict=True):
         holders = _holders(stored.sharding, stored.shape)
-        shards: dict[Corner, Any]
-        if _cuts_rows(buffer, len(holders)) or (only_first and any(h[0] for h in holders.values())):
+        shard_shape, shards = stored.shape, dict[Corner, Any]()
+        if only_first and _is_elsewhere(stored):
+            pass
+        elif _cuts_rows(buffer, len(holders)):
             whole = placement.fetch(stored, layout.mesh)
-            everyone = sorted({process for found in holders.values() for process in found})
-            shards = {(0,) * whole.ndim: whole} if dealer.is_mine(everyone, whole.nbytes) else {}
-            dealt.append((buffer, stored.shape, stored.shape, shards))
-            continue
-        shards = dealer.shards(stored)
-        for shard in shards.values():
-            shard.copy_to_host_async()
-        dealt.append((buffer, stored.shape, stored.sharding.shard_shape(stored.shape), shards))
+            if dealer.is_mine(sorted(set().union(*holders.values())), whole.nbytes):
+                shards = {(0,): whole}
+        else:
+            shard_shape, shards = stored.sharding.shard_shape(stored.shape), dealer.shards(stored)
+            for shard in shards.values():
+                shard.copy_to_host_async()
+        dealt.append((buffer, stored.shape, shard_shape, shards))
     return {name: parts for arguments in dealt for name, parts in _split(*arguments)}
+
+
+def gathered_parts(state: TrainState) -> Iterator[dict[str, Parts]]:
+    """Yields what `only_first` left out, one buffer at a time. Every process runs through it."""
+    for buffer, stored in zip(state._layout.buffers, live_buffers(state), strict=True):
+        if _is_elsewhere(stored):
+            shards = {(0,) * stored.ndim: placement.fetch(stored, state._layout.mesh)}
+            yield dict(_split(buffer, stored.shape, stored.shape, shards))
+
+
+def _is_elsewhere(array: jax.Array) -> bool:
+    """Whether process 0 lacks a shard of the array."""
+    return any(found[0] for found in _holders(array.sharding, array.shape).values())
 
 
 def _cuts_rows(buffer: Buffer, shards: int) -> bool:
@@ -137,25 +151,36 @@ def _total(shard: jax.Array) -> jax.Array:
 def newly_non_finite(state: TrainState) -> list[str]:
     """Returns the arrays that were finite at `init` and no longer are. Every process calls it.
 
-    The devices do the search. A buffer is copied to the host only if its sum is not finite.
+    The devices do the search. A shard is copied to the host only if its sum is not finite.
     """
-    layout, buffers, exempt = state._layout, live_buffers(state), non_finite_at_init(state)
+    layout, exempt = state._layout, non_finite_at_init(state)
     dealer, totals = _Dealer(), []
     with cluster.busy("checking the weights"), jax.set_mesh(None), jax.disable_jit(False):
-        for i, (buffer, stored) in enumerate(zip(layout.buffers, buffers, strict=True)):
+        for buffer, stored in zip(layout.buffers, live_buffers(state), strict=True):
             checked = any(entry.name not in exempt for entry in buffer.entries)
             if checked and jnp.issubdtype(stored.dtype, jnp.inexact):
-                totals += [(i, _total(shard)) for shard in dealer.shards(stored).values()]
-    suspects = [i for i, total in totals if not np.isfinite(jax.device_get(total))]
-    names = []
-    for i in sorted({i for found in cluster.gather("non-finite arrays", suspects) for i in found}):
-        buffer = layout.buffers[i]
-        arrays = buffer.split(placement.fetch(buffers[i], layout.mesh))
-        for entry in buffer.entries:
-            real = arrays[entry.name][(..., *whole_box(entry.shape))]
-            if entry.name not in exempt and not np.isfinite(real).all():
-                names.append(entry.name)
-    return sorted(names)
+                totals += [(buffer, at, x, _total(x)) for at, x in dealer.shards(stored).items()]
+    own = {
+        name
+        for buffer, corner, shard, total in totals
+        if not np.isfinite(jax.device_get(total))
+        for name in _non_finite_in(buffer, corner, np.array(shard))
+    }
+    return sorted(set().union(*cluster.gather("non-finite arrays", sorted(own - exempt))))
+
+
+def _non_finite_in(buffer: Buffer, corner: Corner, shard: np.ndarray) -> Iterator[str]:
+    """Yields the entries that have an infinity or NaN in one shard, outside the padding."""
+    if not buffer.is_flat:
+        ends = zip(buffer.entries[0].shape, corner, strict=True) if buffer.padding else ()
+        if not np.isfinite(shard[tuple(slice(max(size - at, 0)) for size, at in ends)]).all():
+            yield buffer.entries[0].name
+        return
+    start = -corner[-1]
+    for entry in buffer.entries:
+        if not np.isfinite(shard[..., max(start, 0) : max(start + entry.size, 0)]).all():
+            yield entry.name
+        start += entry.size
 
 
 def require_finite(state: TrainState, consequence: str = "") -> None:

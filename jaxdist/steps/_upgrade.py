@@ -9,7 +9,7 @@ import numpy as np
 from jaxdist import placement
 from jaxdist.steps._named import to_named
 from jaxdist.steps._state import TrainState
-from jaxdist.steps.packing import LOSS_SCALE, LOSS_WEIGHT, MODEL, OPTIMIZER, STRATEGY, under
+from jaxdist.steps.packing import MODEL, OPTIMIZER, STRATEGY, under
 
 
 def upgraded(template: TrainState, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -45,7 +45,7 @@ def upgraded(template: TrainState, arrays: Mapping[str, np.ndarray]) -> dict[str
         if name.startswith(OPTIMIZER) and stored != wanted == jnp.promote_types(stored, wanted):
             arrays[name] = arrays[name].astype(wanted)
 
-    own = {LOSS_SCALE, LOSS_WEIGHT, *(MODEL + name for name in skeleton.bare)}
+    own = {MODEL + name for name in skeleton.bare}
     if new := [n for n in entries if n not in arrays and (n in own or _is_kept_for(n, bare))]:
         first = to_named(template)
         arrays |= {name: placement.fetch(first[name], layout.mesh) for name in new}

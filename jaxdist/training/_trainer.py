@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxdist import _names, placement, steps
+from jaxdist import _names, cluster, placement, steps
 from jaxdist.placement import LocalBatch, Rows
 from jaxdist.program import Program, module_scopes
 from jaxdist.replicas import Replicas
@@ -34,6 +34,8 @@ from jaxdist.sync import GradAllReduce, Strategy
 from jaxdist.training import _evaluation, _explanation, _traffic
 from jaxdist.training._explanation import Explanation
 from jaxdist.training._traffic import Traffic
+
+_STEPS_BETWEEN_COMPARISONS = 1000  # Of the processes' batches. Each save compares them too.
 
 
 class DataParallel:
@@ -134,6 +136,11 @@ class DataParallel:
         """The devices, and their mesh."""
         return self._setup.replicas
 
+    @property
+    def donate(self) -> bool:
+        """Whether `step` reuses the memory of the state that it is given."""
+        return self._setup.donate
+
     def __repr__(self) -> str:
         setup = self._setup
         return (
@@ -182,7 +189,11 @@ class DataParallel:
         except jax.errors.JaxRuntimeError as error:
             _explanation.raise_if_out_of_memory(error, step, state)
             raise
-        return TrainState(step.task.layout, buffers, number), report.metrics, report.details
+        checksum = rows.checksum(state._checksum) if rows.mesh.is_multi_process else 0
+        state = TrainState(step.task.layout, buffers, number, checksum)
+        if checksum and number % _STEPS_BETWEEN_COMPARISONS == 0:
+            cluster.require_same("the steps so far", steps.history(state))
+        return state, report.metrics, report.details
 
     def prepare(self, state: TrainState, batch: Any) -> None:
         """Registers this batch size. Later, smaller batches are padded to it where that is exact.
@@ -266,6 +277,10 @@ class DataParallel:
         specs = under(MODEL, layout.abstract())
         params = layout.skeleton.param_tree({name: specs[name] for name in layout.trained})
         return _names.refill(jax.eval_shape(self._setup.optimizer.init, params), arrays, OPTIMIZER)
+
+    def checked(self, batch: Any) -> Rows:
+        """Checks a global batch and copies it now, and not when the result is given to `step`."""
+        return batch if isinstance(batch, Rows) else Rows(batch, self._setup.row_mesh)
 
     def local_batch(self, rows: Any) -> LocalBatch:
         """Wraps rows that only this process has. Processes may have unequally many.
@@ -363,7 +378,7 @@ class DataParallel:
         return self._layouts.setdefault(layout, layout)
 
     def _optional_rows(self, batch: Any) -> Rows | None:
-        rows = batch.rows if isinstance(batch, LocalBatch) else Rows(batch, self._setup.row_mesh)
+        rows = batch.rows if isinstance(batch, LocalBatch) else self.checked(batch)
         return rows if rows and rows.size else None
 
     def _rows(self, batch: Any) -> Rows:
@@ -378,10 +393,13 @@ class DataParallel:
         """Yields the rows of the batches, and then keeps pace with processes that have more."""
         if isinstance(batches, Mapping | np.ndarray | jax.Array | LocalBatch):
             raise TypeError("batches is one batch. Pass an iterable of them, such as [batch].")
-        is_global = False
+        is_global, checksum = False, 0
         for batch in batches:
             is_global = not isinstance(batch, LocalBatch)
             if rows := self._optional_rows(batch):
+                checksum = rows.checksum(checksum) if rows.mesh.is_multi_process else 0
                 yield rows
         while not is_global and (rows := self.local_batch(None).rows):
             yield rows
+        if checksum:
+            cluster.require_same("the batches", placement.checksum_fact(checksum))

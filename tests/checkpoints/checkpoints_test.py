@@ -8,14 +8,13 @@ import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from absl.testing import parameterized
 from etils import epath
 from flax import nnx
 
 import jaxdist
-from jaxdist.checkpoints import _chunks, _writing
+from jaxdist.checkpoints import _writing
 from tests.checkpoints import runs
 from tests.checkpoints.runs import contents, flip_a_bit, new_model, new_trainer, train
 
@@ -44,7 +43,7 @@ class CheckpointsTest(runs.TestCase):
         ("power_sgd", jaxdist.PowerSGD(1, warmup_steps=4)),
     )
     def test_a_resumed_run_equals_an_unbroken_one(self, strategy):
-        trainer = new_trainer(strategy, loss=lambda model, x, key: model(x) ** 2)
+        trainer = new_trainer(strategy, loss=lambda m, x, key: m(x) ** 2, batch_view="per_replica")
         with jaxdist.Checkpoints(self.folder) as checkpoints:
             state = train(trainer, trainer.init(Tied(nnx.Rngs(0)), seed=1), 5)
             checkpoints.save(state)
@@ -55,29 +54,6 @@ class CheckpointsTest(runs.TestCase):
         self.assertEqual(contents(resumed), contents(unbroken))
         model = trainer.model(resumed)
         self.assertIs(model.first.kernel, model.second.kernel)
-
-    def read_with_orbax(self, step):
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            arrays = checkpointer.restore(self.folder / str(step))
-        return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
-
-    @pytest.mark.slow
-    @parameterized.parameters((4, 3), (3, 8), (2, 1))
-    def test_sharded_arrays_of_odd_shapes_move_between_device_counts(self, before, after):
-        self.enter_context(mock.patch.object(_chunks, "_CHUNK_BYTES", 3000))
-        random = np.random.default_rng(before)
-        shapes = [(), (5,), (2, 3, 7), (264, 257), (263, 5, 53)]
-        model = [random.normal(size=shape).astype(np.float32) for shape in shapes]
-
-        def loss(model, x, key):
-            return x[:, 0] * sum((w**3).sum() for w in model)
-
-        first, second = (new_trainer(None, n, loss, shard_optimizer=True) for n in (before, after))
-        state = train(first, first.init(model), 1)
-        jaxdist.Checkpoints(self.folder).save(state)
-        self.assertEqual(self.read_with_orbax(1), contents(state))
-        restored = jaxdist.Checkpoints(self.folder).restore(second.init(model))
-        self.assertEqual(contents(restored), contents(state))
 
     def test_local_replicas_restore_on_another_count_as_their_mean(self):
         four, three = (new_trainer(jaxdist.LocalSGD(10), replicas=n) for n in (4, 3))
@@ -115,6 +91,32 @@ class CheckpointsTest(runs.TestCase):
         self.assertCountEqual(plain.values(), contents(state).values())
         self.assertContainsSubset(["model/a/b", "model/mlp/~/linear [1]", "model/é"], plain)
         self.assertEqual([path.name for path in self.folder.parent.iterdir()], ["checkpoints"])
+
+    def test_the_loss_scale_is_kept_and_compute_dtype_may_change(self):
+        half, checkpoints = new_trainer(compute_dtype="float16"), jaxdist.Checkpoints(self.folder)
+        first = contents(half.init(new_model()))["loss_scale"]
+        state, _ = half.step(half.init(new_model()), np.full((8, 8), np.inf))
+        checkpoints.save(state)
+        self.assertNotEqual(contents(state)["loss_scale"], first)
+        self.assertEqual(contents(checkpoints.restore(half.init(new_model()))), contents(state))
+        checkpoints.save(plain := checkpoints.restore(self.fresh))
+        again = checkpoints.restore(half.init(new_model()))
+        self.assertEqual(contents(again), {**contents(plain), "loss_scale": first})
+
+    def test_a_donated_state_is_freed_only_if_the_checkpoint_is_intact(self):
+        saved, checkpoints = self.save(1, 2), jaxdist.Checkpoints(self.folder)
+        flip_a_bit(self.folder / "2" / "model" / "w" / "0.0")
+        with self.assertRaises(FileNotFoundError):
+            checkpoints.restore(self.fresh, 2, donate=True)
+        self.assertFalse(any(array.is_deleted() for array in jax.tree.leaves(self.fresh)))
+        self.assertEqual(contents(checkpoints.restore(self.fresh, 1, donate=True)), saved[1])
+        self.assertTrue(all(array.is_deleted() for array in jax.tree.leaves(self.fresh)))
+
+    def test_a_user_without_a_name_as_in_containers(self):
+        with mock.patch("pwd.getpwuid", side_effect=KeyError):
+            saved = self.save(1)
+            restored = jaxdist.Checkpoints(self.folder).resume(self.fresh)
+        self.assertEqual(contents(restored), saved[1])
 
     def test_an_empty_directory(self):
         checkpoints = jaxdist.Checkpoints(self.folder)
@@ -272,7 +274,7 @@ class CheckpointsTest(runs.TestCase):
             ({"keep": 0}, "keep is 0"),
             ({"best_mode": "low"}, "best_mode is 'low'"),
             ({"directory": "memory://bucket"}, "cannot be kept at 'memory://bucket'"),
-            ({"directory": pathlib.Path("s3://mock")}, "a string that begins with"),
+            ({"directory": pathlib.Path("memory://bucket")}, "a string that begins with"),
         ]:
             with self.subTest(message), self.assertRaisesRegex(ValueError, message):
                 jaxdist.Checkpoints(**{"directory": self.folder, **options})

@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 import jaxdist
 from jaxdist import steps
-from tests.checkpoints import worker
+from tests.checkpoints import runs, worker
 from tests.checkpoints.runs import new_model, new_trainer, train
 from tests.cluster import jobs
 
@@ -27,6 +27,12 @@ class TwoProcessesTest(parameterized.TestCase):
             for disk in ("shared", "own0"):
                 jaxdist.Checkpoints(cls.root / disk / name).save(state)
             cls.unbroken[name] = train(trainer, state, 6)
+        cls.whole = runs.large_trainer(1)
+        state = jaxdist.fit(
+            cls.whole, cls.whole.init(runs.large_model()), [np.ones(4)] * 2, progress=False
+        )
+        for disk in ("shared", "own0"):
+            jaxdist.Checkpoints(cls.root / disk / "large").save(state)
         ending = jobs.launch(worker.__file__, cls.root).succeeded()
         cls.ranks = [ending.reports(rank) for rank in (0, 1)]
 
@@ -45,6 +51,18 @@ class TwoProcessesTest(parameterized.TestCase):
             self.assertEqual("".join(moments), own)
         self.assertNoCommonElements(*(rank[f"{name} shared"]["written"] for rank in self.ranks))
 
+    @parameterized.parameters("shared", "own0")
+    def test_no_process_holds_all_of_the_sharded_weights(self, disk):
+        first = runs.large_model()
+        size = sum(weight.nbytes for weight in first.values())
+        for rank in self.ranks:
+            on_host, on_devices = rank[f"large {disk.rstrip('0')}"]
+            self.assertBetween(on_host / size, 0.5, 0.95)
+            self.assertBetween(on_devices / size, 0.5, 0.6)
+        state = jaxdist.Checkpoints(self.root / disk / "large").restore(self.whole.init(first))
+        for name, weight in self.whole.model(state).items():
+            np.testing.assert_array_equal(weight, first[name] - 4)
+
     def test_without_one_rank_zero_does_all(self):
         self.assertFalse((self.root / "own1").exists())
         self.assertEqual(self.ranks[1]["sharded own"], {"read": [], "written": []})
@@ -56,4 +74,6 @@ class TwoProcessesTest(parameterized.TestCase):
             self.assertRegex(rank["none"], "FileNotFoundError.*has no checkpoint")
             self.assertRegex(rank["full"], "OSError: Could not save step 7.*No space left")
             self.assertEqual((rank["after_full"], rank["after_damage"]), ([6], 6))
+            self.assertRegex(rank["own_full"], "OSError: Could not save step 7.*No space left")
+            self.assertEqual(rank["own_after_damage"], 6)
             self.assertRegex(rank["nan"], "FloatingPointError: The weight 'w'")

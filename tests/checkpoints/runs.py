@@ -26,16 +26,33 @@ def new_trainer(strategy=None, replicas=2, loss=loss_fn, **options):
     )
 
 
+def batch_at(step):
+    return np.random.default_rng(step).normal(size=(8, 8)).astype(np.float32)
+
+
 def train(trainer, state, until):
     while state.step < until:
-        x = np.random.default_rng(state.step).normal(size=(8, 8)).astype(np.float32)
-        state, _ = trainer.step(state, x)
+        state, _ = trainer.step(state, batch_at(state.step))
     return state
 
 
 def contents(state):
     arrays = jax.device_get(steps.to_named(state))
     return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
+
+
+def large_model():
+    """Returns 16 MB of weights, with sizes that no number of devices divides."""
+    return {f"w{i}": np.arange(509 * 503, dtype="f").reshape(509, 503) + i for i in range(16)}
+
+
+def large_trainer(replicas, **options):
+    """A step subtracts the batch's mean from every weight."""
+
+    def loss(model, x, key):
+        return x * sum(w.sum() for w in model.values())
+
+    return jaxdist.DataParallel(loss, optax.sgd(1.0), replicas=replicas, **options)
 
 
 def flip_a_bit(path):
@@ -64,6 +81,13 @@ class TestCase(parameterized.TestCase):
                 saved[step] = contents(state)
                 checkpoints.save(state)
         return saved
+
+    def read_with_orbax(self, step):
+        import orbax.checkpoint as ocp  # It takes seconds, which the workers can spare.
+
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            arrays = checkpointer.restore(self.folder / str(step))
+        return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
 
     def listing(self):
         return sorted(path.name for path in self.folder.iterdir())

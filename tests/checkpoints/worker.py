@@ -1,8 +1,10 @@
 """One of the two processes of processes_test.py: `worker.py FOLDER`."""
 
 import errno
+import gc
 import pathlib
 import sys
+import tracemalloc
 from unittest import mock
 
 import jax
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdist
-from jaxdist.checkpoints import _chunks
+from jaxdist.checkpoints import _chunks, _reading
 from tests.checkpoints import runs
 from tests.cluster.jobs import report
 
@@ -38,6 +40,25 @@ def error_of(fn, *args):
         return f"{type(error).__name__}: {error}"
 
 
+def fit_sharded_weights(trainer, folder):
+    """Resumes, evaluates and saves. Returns the most bytes held by Python, and by the devices."""
+    state, ones, on_devices = trainer.init(runs.large_model()), np.ones(4), []
+    trainer.evaluate(state := trainer.step(state, ones)[0], [ones])  # Compiling is not measured.
+
+    def measure(*_):
+        shards = [shard.data for array in jax.live_arrays() for shard in array.addressable_shards]
+        on_devices.append(sum({s.unsafe_buffer_pointer(): s.nbytes for s in shards}.values()))
+
+    gc.collect()
+    tracemalloc.start()
+    options = {"eval_batches": [ones], "on_eval": measure, "progress": False}
+    with mock.patch.object(_reading, "_GROUP_BYTES", 2**20):
+        jaxdist.fit(trainer, state, lambda _: ones, steps=4, checkpoints=folder, **options)
+    on_host = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return on_host, *on_devices
+
+
 def main(root):
     jaxdist.initialize(cpu_devices=2)
     rank = jax.process_index()
@@ -57,11 +78,24 @@ def main(root):
             report(**{f"{name} {disk.rstrip('01')}": files})
     report(weight=float(checkpoints.model()["w"][0, 0]))
 
+    large = runs.large_trainer(4, shard_weights=True)
+    for disk in ("shared", f"own{rank}"):
+        peaks = fit_sharded_weights(large, pathlib.Path(root, disk, "large"))
+        report(**{f"large {disk.rstrip('01')}": peaks})
+
+    full = OSError(errno.ENOSPC, "No space left")
+    checkpoints.save(state := runs.train(trainer, state, 7))
+    if rank == 0:
+        runs.flip_a_bit(checkpoints.directory / "7" / "optimizer" / "0.mu.w" / "0.0")
+    with mock.patch.object(_chunks, "write_file", side_effect=full):
+        report(own_full=error_of(checkpoints.save, state))
+    report(own_after_damage=(state := checkpoints.restore(state)).step)
+    checkpoints.rollback(6)
+
     checkpoints = jaxdist.Checkpoints(pathlib.Path(root, "accidents"), keep=2)
     report(none=error_of(checkpoints.restore, state))
     checkpoints.save(state)
     state = runs.train(trainer, state, 7)
-    full = OSError(errno.ENOSPC, "No space left")
     with mock.patch.object(_chunks, "write_file", wraps=_chunks.write_file) as writes:
         writes.side_effect = full if rank else None
         report(full=error_of(checkpoints.save, state), after_full=checkpoints.steps())

@@ -167,6 +167,25 @@ class EndingsTest(runs.TestCase):
             )
         self.assertEqual(self.checkpoints.steps(), [1])
 
+    def test_a_float16_overflow_is_no_failure(self):
+        def loss(w, x, key):
+            return (w * x.astype(w.dtype)).astype(jnp.float32)
+
+        trainer, seen = jaxdist.DataParallel(loss, optax.sgd(0.5), compute_dtype="float16"), []
+        # The first overflows the scaled gradient, and the second the loss itself.
+        batches = [np.full(8, x) for x in (1024, 1e6, 0.5, 0.5)]
+        options = {"checkpoints": self.checkpoints, "checkpoint_every": 1, "progress": False}
+        state = jaxdist.fit(
+            trainer, trainer.init(1.0), batches, log_every=3, on_log=seen.append, **options
+        )
+        self.assertEqual(trainer.model(state), 0.5)
+        self.assertDictContainsSubset(
+            {"loss": 512.25, "gradient_norm": 0.5, "overflows": 2}, seen[0]
+        )
+        self.assertNotIn("overflows", seen[1])
+        with self.assertRaisesRegex(FloatingPointError, "The loss is nan"):
+            jaxdist.fit(trainer, state, [np.full(8, np.nan)] * 50, progress=False)
+
     def test_an_optimizer_may_skip_bad_steps(self):
         trainer = jaxdist.DataParallel(loss_fn, optax.apply_if_finite(optax.sgd(RATE), 3))
         state = self.fit(poisoned_at(3), trainer, steps=4, check_finite=False, logdir=self.folder)

@@ -37,6 +37,11 @@ class TwoProcessesTest(parameterized.TestCase):
             self.assertEqual((rank[name]["step"], rank[name]["saved"]), (step, saved))
             self.assertRegex(str(rank[name]["ending"]), ending)
 
+    @parameterized.parameters("own_loop", "evaluate")
+    def test_batches_that_differ_are_also_found_without_fit(self, name):
+        for rank in self.ranks:
+            self.assertRegex(rank[name], "checksum of the batches.*local_batch.* on rank 1")
+
     def test_a_signal_that_also_kills_a_loader(self):
         first, second = (rank["group signal"] for rank in self.ranks)
         self.assertEqual(first, second)

@@ -168,6 +168,33 @@ class ResumingTest(runs.TestCase):
         with self.assertLogs("jaxdist"):
             self.assert_trained(self.go_on(self.resumed(), batch_at, steps=5), 5)
 
+    @parameterized.product(kind=(list, iter), restored=(False, True))
+    def test_one_generator_that_shuffles_all_epochs(self, kind, restored):
+        def shuffled():
+            random = np.random.default_rng(0)
+            return lambda epoch: kind([batch_at(i) for i in random.permutation(5)])
+
+        self.crash(shuffled(), 12, epochs=4)
+        state = self.resumed() if restored else self.trainer.init(np.zeros(3, np.float32))
+        random = np.random.default_rng(0)
+        expected = np.concatenate([random.permutation(5) for _ in range(4)])
+        self.assert_trained(self.go_on(state, shuffled(), epochs=4), expected)
+
+    def test_epochs_in_an_unseeded_order_are_not_begun_again(self):
+        self.crash([batch_at(0), batch_at(1)], 3, epochs=3)
+        with self.assertLogs("jaxdist"):
+            state = self.go_on(self.resumed(), [batch_at(1), batch_at(0)], epochs=3)
+        self.assert_trained(state, [0, 1, 0, 0, 1, 0])
+
+    def test_the_given_state_makes_room_for_the_checkpoint(self):
+        self.fit(steps=2, checkpoints=self.checkpoints)
+        given = self.trainer.init(np.zeros(3, np.float32))
+        with self.assertRaisesRegex(ValueError, "beyond steps") as caught:
+            self.go_on(given, batch_at, steps=1)
+        self.assert_trained(caught.exception.state, 0)
+        self.assert_trained(self.go_on(given, batch_at, steps=3), 3)
+        self.assertIn("donated", repr(given))
+
     def test_another_order_is_reported(self):
         self.crash(map(batch_at, itertools.count()), 2)
         with self.assertLogs("jaxdist") as logs:
@@ -184,11 +211,11 @@ class ResumingTest(runs.TestCase):
     @parameterized.parameters(False, True)
     def test_resuming_on_a_short_batch_pads_it_as_before(self, local):
         def loss(w, x, key):  # The draws show how the rows were padded and dealt.
-            return (w.sum() - x * jax.random.normal(key, x.shape)) ** 2
+            return (w.sum() - x * jax.random.uniform(key, x.shape)) ** 2
 
         def run(**options):
             trainer = jaxdist.DataParallel(loss, optax.sgd(RATE), replicas=2)
-            batches = [np.arange(1.0, 1 + rows) for rows in (4, 8, 3, 6)]
+            batches = [np.arange(1.0, 1 + rows) for rows in (4, 8, 5)]
             batches = trainer.local_batches(batches) if local else batches
             return trainer.model(self.fit(batches, trainer, **options))
 

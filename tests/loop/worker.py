@@ -70,6 +70,22 @@ def main(root):
     run("time", [ones] * 3, checkpoint_every=datetime.timedelta(0))
     run("local nan", [np.array([1, 1, 1, np.nan])] * 3, local)
 
+    def after_a_shuffle(act):
+        batches = [jnp.ones(4), jnp.ones(4) * (1 + rank)]
+        try:
+            act(batches)
+        except ValueError as error:
+            return str(error)
+
+    def own_loop(batches):
+        state = trainer.init(0.0)
+        for batch in batches:
+            state, _ = trainer.step(state, batch)
+        jaxdist.Checkpoints(pathlib.Path(root, "own loop")).save(state)
+
+    report(own_loop=after_a_shuffle(own_loop))
+    report(evaluate=after_a_shuffle(lambda batches: trainer.evaluate(trainer.init(0.0), batches)))
+
     records = []
     run("local loss", [np.array([0.0, 0.0, 10.0, 10.0])], local, on_log=records.append)
     report(loss=records[0]["loss"])

@@ -27,6 +27,7 @@ OPTIMIZER = "optimizer/"
 STRATEGY = "strategy/"
 LOSS_SCALE = "loss_scale"  # With float16: the scale, and the steps since it last changed.
 LOSS_WEIGHT = "loss_weight"  # Under a local strategy: see `per_replica/_local.py`.
+OWN_FIRST = {LOSS_SCALE: (2**15, 0), LOSS_WEIGHT: (0, 0, 0)}  # The first values of these two.
 
 
 def under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:

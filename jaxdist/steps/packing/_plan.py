@@ -19,6 +19,7 @@ from jaxdist.steps.packing._layout import (
     LOSS_WEIGHT,
     MODEL,
     OPTIMIZER,
+    OWN_FIRST,
     STRATEGY,
     Buffer,
     Entry,
@@ -122,8 +123,8 @@ def planned_again(setup: Setup, layout: Layout, pack: bool = True) -> Layout:
 
 def own_leaves(setup: Setup) -> dict[str, np.ndarray]:
     """Returns the first values of what the trainer itself keeps from step to step."""
-    leaves = {LOSS_SCALE: np.array([2**15, 0], np.float32)} if setup.scales_loss else {}
-    return leaves | ({LOSS_WEIGHT: np.zeros(3, np.float32)} if setup.strategy.local else {})
+    is_kept = {LOSS_SCALE: setup.scales_loss, LOSS_WEIGHT: setup.strategy.local}
+    return {name: np.array(first, np.float32) for name, first in OWN_FIRST.items() if is_kept[name]}
 
 
 def _state_partitions(
