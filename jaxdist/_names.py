@@ -218,6 +218,7 @@ def with_floats_as_arrays(model: Any) -> Any:
     """Makes arrays of the floats beside NNX modules, which NNX would keep as settings."""
     if _is_module(model) or not modules(model):
         return model
+    treedef: Any
     leaves, treedef = jax.tree.flatten(model, is_leaf=_is_module)
     pairs = zip(leaves, _roles(model, (), None, Role.BARE, False), strict=True)
     return treedef.unflatten(

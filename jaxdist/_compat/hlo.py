@@ -28,7 +28,7 @@ def collectives(text: str, devices: int) -> Iterator[Collective]:
     def walk(name: str, times: int) -> Iterator[Collective]:
         for line in bodies.get(name, "").splitlines():
             if match := _COLLECTIVE.search(line):
-                yield _collective(*match.groups(), _group_size(line) or devices, times)
+                yield _collective(match[1], match[2], match[3], _group_size(line) or devices, times)
             trips = _TRIPS.search(line)
             for called in re.findall(r"[\w.-]+", " ".join(_CALLED.findall(line))):
                 yield from walk(called, times * (int(trips[1]) if trips else 1))

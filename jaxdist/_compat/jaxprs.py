@@ -74,6 +74,11 @@ def with_outputs(jaxpr: Any, outputs: Sequence[Any]) -> Any:
     return edited if inner is jaxpr else jaxpr.replace(jaxpr=edited)
 
 
+def is_copy(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation only repeats, rearranges or casts its operand."""
+    return eqn.primitive.name in _COPIES
+
+
 def copied_inputs(jaxpr: Any) -> Callable[[Any], int | None]:
     """Returns a function that gives, for a variable, the place of the input that it repeats.
 
@@ -86,7 +91,7 @@ def copied_inputs(jaxpr: Any) -> Callable[[Any], int | None]:
         return None if isinstance(var, core.Literal) else sources.get(var)
 
     for eqn in inner.eqns:
-        if eqn.primitive.name in _COPIES:
+        if is_copy(eqn):
             if (found := source(eqn.invars[0])) is not None:
                 sources[eqn.outvars[0]] = found
         elif eqn.primitive.name == "optimization_barrier":
@@ -124,7 +129,7 @@ def first_uses(jaxpr: Any) -> list[tuple[int, ...]]:
 
 def scanned_inputs(jaxpr: Any) -> set[int]:
     """Returns the places of the inputs that a scan takes apart, such as stacked layers."""
-    source, found = copied_inputs(jaxpr), set()
+    source, found = copied_inputs(jaxpr), set[int]()
     for eqn in equations(jaxpr):
         operands = eqn.invars[sum(scan_operands(eqn)) :] if eqn.primitive.name == "scan" else []
         for body in bodies(eqn):
@@ -182,7 +187,7 @@ def describe(eqn: core.JaxprEqn, what: str) -> str:
     libraries = [sys.modules.get(library) for library in ("flax", "optax", "equinox")]
     folders = tuple(library.__path__[0] + os.sep for library in libraries if library)
     stdlib, layer = sysconfig.get_path("stdlib"), ""
-    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
+    for frame in getattr(eqn.source_info.traceback, "frames", []):
         path = frame.file_name
         if path.startswith(folders):
             is_layer = frame.function_name.endswith(".__call__") or "optax" in path

@@ -130,7 +130,7 @@ def _join(count: int | None, auto_detect: bool) -> "jaxdist.Replicas":
 
 
 def _shape(flags: absl_flags.FlagValues) -> dict[str, int]:
-    return {name: flags[name].value for name in _SHAPE if flags.recipe == "language_model"}
+    return {name: getattr(flags, name) for name in _SHAPE if flags.recipe == "language_model"}
 
 
 def _recipe(flags: absl_flags.FlagValues) -> "Recipe":

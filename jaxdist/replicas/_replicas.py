@@ -83,7 +83,7 @@ def _mean(x: jax.Array) -> jax.Array:
 def first(x: jax.Array) -> jax.Array:
     """Returns replica 0's value on every replica, bit for bit. Call it inside `shard_map`."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(first(jax.random.key_data(x)), dtype=x.dtype)
+        return jax.random.wrap_key_data(first(jax.random.key_data(x)), impl=jax.random.key_impl(x))
     bits = x.reshape(-1).view(jnp.uint32 if x.dtype.itemsize >= 4 else jnp.uint8)
     own = jnp.where(jax.lax.axis_index(REPLICA_AXIS) == 0, bits, jnp.zeros_like(bits))
     return _sum(own).view(x.dtype).reshape(x.shape)

@@ -9,7 +9,14 @@ from jaxdist.steps._loss_trace import Task
 from jaxdist.steps._named import from_named, per_replica_names, to_named
 from jaxdist.steps._predict import predictor
 from jaxdist.steps._setup import LossFn, Setup, require_loss_fn
-from jaxdist.steps._state import TrainState, history, live_buffers, mean_of_replicas, read
+from jaxdist.steps._state import (
+    TrainState,
+    history,
+    live_buffers,
+    mean_of_replicas,
+    placed_buffers,
+    read,
+)
 from jaxdist.steps._step import Details, Metrics, Step
 from jaxdist.steps._to_parts import (
     NON_FINITE_ADVICE,
@@ -50,6 +57,7 @@ __all__ = [
     "mean_of_replicas",
     "named_step",
     "per_replica_names",
+    "placed_buffers",
     "planned_again",
     "predictor",
     "read",

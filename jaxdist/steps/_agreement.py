@@ -11,7 +11,7 @@ from jax import lax
 from jaxdist import placement
 from jaxdist.placement import WHOLE, raw
 from jaxdist.replicas import REPLICA_AXIS, first
-from jaxdist.steps._state import TrainState, live_buffers
+from jaxdist.steps._state import TrainState, placed_buffers
 from jaxdist.steps.packing import MODEL, Layout, Packer
 from jaxdist.sync import Exchange
 
@@ -46,7 +46,7 @@ def differing(state: TrainState) -> dict[str, list[int]]:
     names = _model_names(state._layout)
     if not names or state._layout.mesh.size == 1:
         return {}
-    prints = np.array(_fingerprinter(state._layout)(live_buffers(state)))
+    prints = np.array(_fingerprinter(state._layout)(placed_buffers(state)))
     others = (np.flatnonzero(column != column[0]).tolist() for column in prints.T)
     return {name: replicas for name, replicas in zip(names, others, strict=True) if replicas}
 
@@ -72,7 +72,7 @@ def _averager(layout: Layout, names: tuple[str, ...]) -> tuple[placement.Call, l
 
 def averaged(state: TrainState) -> TrainState:
     """Gives every replica the mean model. What is already equal is neither sent nor rounded."""
-    layout, buffers = state._layout, list(live_buffers(state))
+    layout, buffers = state._layout, list(placed_buffers(state))
     names = set(differing(state))
     if not names:
         return state

@@ -105,7 +105,7 @@ def _squares_of_parts(mesh: Mesh, buffers: Sequence[Buffer], parts: Sequence[jax
 
     def total(*own: jax.Array) -> jax.Array:
         copies = [mesh.size * mine.size / part.size for mine, part in zip(own, parts, strict=True)]
-        return lax.psum((_squares(own) / np.float32(copies)).sum(), mesh.axis_names)
+        return lax.psum((_squares(own) / np.array(copies, np.float32)).sum(), mesh.axis_names)
 
     specs = tuple(buffer.spec for buffer in buffers)
     return on_replicas(total, mesh, specs, WHOLE)(*parts) if parts else 0

@@ -15,7 +15,12 @@ from jaxdist.steps._passes import slice_sizes
 from jaxdist.steps._step import Step
 from jaxdist.steps._verdict import Verdict
 from jaxdist.steps.per_replica import Padded, TrueSizes, per_replica_step
-from jaxdist.steps.whole_batch import whole_batch_step
+from jaxdist.steps.whole_batch import in_place, whole_batch_step
+
+_IN_PLACE = (
+    "its large weights outweigh the activations: they stay split over the devices, and the "
+    "activations travel instead of the gradients"
+)
 
 
 class Steps:
@@ -28,16 +33,20 @@ class Steps:
     """
 
     def __init__(self, task: Task, like: Rows, warn: Callable[[str], Any] = warnings.warn) -> None:
-        self._task, self._warn = task, warn
+        self.task, self._warn = task, warn
         self._replicas, self._parts = like.mesh.size, task.setup.micro_batches
         batch = like.abstract(1)
         self._trace = functools.cache(
             lambda rows, axis: trace_loss(task, _sized(batch, rows), axis)
         )
+        self._in_place = functools.cache(
+            lambda rows: in_place(task, lambda: self._slices(rows, replicas=1))
+        )
         self._verdicts: dict[int, Verdict] = {}
         self._built: dict[Hashable, Step] = {}
         self._taken: dict[Hashable, Step] = {}
         self._shares: set[int] = set()  # Of the padded steps that were taken.
+        self._largest: list[int] = []  # Each size taken that was larger than all before it.
 
     def take(self, rows: Rows) -> Step:
         """Returns the step to run. Later, shorter batches may be padded to it.
@@ -50,11 +59,17 @@ class Steps:
             step = self._taken[rows.groups] = self.peek(rows)
             if step is self._built.get(share := step.deal(rows).share):
                 self._shares.add(share)
+            if rows.size > max(self._largest, default=0):
+                self._largest.append(rows.size)
         return step
 
     def peek(self, rows: Rows, like: "Steps | None" = None) -> Step:
         """Returns the step that `take` would, here or in `like`. One process alone may call it."""
-        setup = self._task.setup
+        setup = self.task.setup
+        # A short batch follows a larger one, so that the state need not be moved for it.
+        size = next((n for n in (like or self)._largest if n >= rows.size), rows.size)
+        if task := self._in_place(size):
+            return self._whole(rows, _IN_PLACE, task)
         if setup.whole_option:
             return self._whole(rows, f"the trainer was given {setup.whole_option}")
         least = -(-rows.least_share() // self._parts) * self._parts
@@ -68,8 +83,8 @@ class Steps:
     @property
     def _is_exact(self) -> bool:
         """Whether one device's result is due. In an evaluation the strategy has no part."""
-        setup = self._task.setup
-        return setup.batch_view == "auto" and (setup.is_exact or not self._task.training)
+        setup = self.task.setup
+        return setup.batch_view == "auto" and (setup.is_exact or not self.task.training)
 
     def _verdict(self, share: int) -> Verdict:
         # A loss that mixes rows at one size is not tried at others.
@@ -91,25 +106,25 @@ class Steps:
         return None
 
     def _padded(self, share: int) -> Step:
-        setup, verdict = self._task.setup, self._verdict(share)
+        setup, verdict = self.task.setup, self._verdict(share)
         if share not in self._built:
             shared = verdict.shared_key if setup.batch_view == "auto" else None
             trace = shared or self._trace(share // self._parts, self._replicas)
             own_rows = Padded([trace] * self._parts, shares_keys=shared is not None)
             reason = "the loss treats each row by itself"
-            self._built[share] = per_replica_step(self._task, own_rows, reason)
+            self._built[share] = per_replica_step(self.task, own_rows, reason)
         return self._built[share]
 
-    def _whole(self, rows: Rows, reason: str) -> Step:
+    def _whole(self, rows: Rows, reason: str, task: Task | None = None) -> Step:
         share = rows.least_share()
-        key = ("whole", rows.size, share, rows.deal(share).real_rows() is None)
+        key = (task is None, rows.size, share, rows.deal(share).real_rows() is None)
         if key not in self._built:
             traces = self._slices(rows.size, replicas=1)
-            self._built[key] = whole_batch_step(self._task, traces, share, reason)
+            self._built[key] = whole_batch_step(task or self.task, traces, share, reason)
         return self._built[key]
 
     def _true_sizes(self, rows: Rows, objection: str) -> Step:
-        setup, counts = self._task.setup, rows.deal(rows.least_share(), spread=True).counts
+        setup, counts = self.task.setup, rows.deal(rows.least_share(), spread=True).counts
         if (key := frozenset(counts)) in self._built:
             return self._built[key]
         own_rows = TrueSizes({count: self._slices(count, self._replicas) for count in key})
@@ -126,7 +141,7 @@ class Steps:
                 f"{reason}. So the result depends on the number of replicas. GradAllReduce() gives "
                 "one device's result; batch_view='per_replica' accepts this one."
             )
-        return self._built.setdefault(key, per_replica_step(self._task, own_rows, reason))
+        return self._built.setdefault(key, per_replica_step(self.task, own_rows, reason))
 
     def _verdict_mixes(self) -> bool:
         return any(verdict.mixing for verdict in self._verdicts.values())

@@ -25,6 +25,7 @@ class Task:
     Attributes:
         loss_fn: The trainer's if None.
         scopes: Is entered with the model around each call of the loss, to name its operations.
+        moves_activations: Whether split weights stay where they are, and each device sees all rows.
     """
 
     setup: Setup
@@ -32,6 +33,12 @@ class Task:
     training: bool = True
     loss_fn: LossFn | None = None
     scopes: Callable[[Any], Any] = contextlib.nullcontext
+    moves_activations: bool = False
+
+    @property
+    def row_axes(self) -> tuple[str, ...]:
+        """The axes of the mesh that split the rows of a whole batch."""
+        return () if self.moves_activations else self.setup.batch_axes
 
 
 class Inputs(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdist import placement
 from jaxdist.placement import SPLIT, WHOLE
 from jaxdist.steps._from_parts import Request, from_parts
-from jaxdist.steps._state import TrainState, live_buffers
+from jaxdist.steps._state import TrainState, placed_buffers
 from jaxdist.steps.packing import Layout, Placement
 
 
@@ -43,7 +43,7 @@ def _copier(layout: Layout) -> Any:
 
 def to_named(state: TrainState) -> dict[str, jax.Array]:
     """Returns a copy of every array by name, with keys as integers. Every process calls it."""
-    return _copier(state._layout)(live_buffers(state))
+    return _copier(state._layout)(placed_buffers(state))
 
 
 def from_named(template: TrainState, arrays: Mapping[str, np.ndarray]) -> TrainState:

@@ -96,7 +96,7 @@ def run(
         key = jax.random.fold_in(start.key, index)
         if not task.training and len(traces) > 1:  # An evaluation does not advance the streams.
             model = with_streams_folded(task, model, index)
-        inputs = Inputs(model, *rows, key, start.step)
+        inputs = Inputs(model, rows[0], rows[1], key, start.step)
         result = _single(task, trace, forward(trace), inputs, start.loss_scale)
         return result._replace(changed={n: result.changed.get(n, model[n]) for n in changed})
 

@@ -30,7 +30,7 @@ def predictor(task: Task, fn: Callable[[Any, Any], Any], like: Rows) -> Callable
     def run(buffers: Sequence[jax.Array], batch: Any, places: Any, number: Any) -> Any:
         model = _passes.start_of(task, global_values(layout, buffers), number).model
         model |= {name: model[name].astype(dtype) for name, dtype in cast_types(task).items()}
-        results = as_only_replica(apply)((model, true_rows(setup, batch, places, size)))
+        results = as_only_replica(apply)((model, true_rows(task, batch, places, size)))
         for path, leaf in jax.tree.leaves_with_path(results):
             if leaf.shape[:1] != (size,):
                 raise ValueError(

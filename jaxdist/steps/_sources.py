@@ -53,7 +53,7 @@ def source_of(setup: Setup, model: Any) -> Source:
     if not (callable(model) and jax.tree_util.all_leaves([model])) or _names.modules(model):
         return Source(*_split(model))
 
-    def make() -> tuple[dict[str, jax.Array], _Untraced]:
+    def make() -> tuple[dict[str, Any], _Untraced]:
         skeleton, arrays = _split(model())
         traced = {name: a for name, a in arrays.items() if isinstance(a, jax.core.Tracer)}
         # What the function loads, and does not compute, must not become part of the program.

@@ -81,6 +81,12 @@ def history(state: TrainState) -> dict[str, str]:
     return {"step": str(state.step), **placement.checksum_fact(state._checksum)}
 
 
+def placed_buffers(state: TrainState) -> tuple[jax.Array, ...]:
+    """Returns the buffers with the shardings of the state's layout, as a program needs them."""
+    buffers = live_buffers(state)
+    return state._layout.placed(buffers)
+
+
 def mean_of_replicas(stacked: np.ndarray) -> np.ndarray:
     """Averages over the first axis, exactly where replicas agree. Integers are the first's."""
     if len(stacked) == 1 or not jnp.issubdtype(stacked.dtype, jnp.inexact):
@@ -117,7 +123,7 @@ def read(state: TrainState, prefix: str, gather: bool = False) -> dict[str, Any]
     the others go to the default device. With `gather`, which needs every process, all come whole
     to the host.
     """
-    layout, arrays = state._layout, {}
+    layout, arrays = state._layout, dict[str, Any]()
     for buffer, stored in zip(layout.buffers, live_buffers(state), strict=True):
         name = buffer.entries[0].name
         if not name.startswith(prefix):

@@ -115,13 +115,15 @@ class Step:
         deal = self.deal(rows)
         return rows.place(deal), self.table(deal)
 
-    def abstract_inputs(self, rows: Rows) -> tuple[Any, Any]:
-        """Returns what `inputs` would, without moving the batch."""
-        deal = self.deal(rows)
-        return rows.abstract(deal.share * rows.mesh.size, placed=True), self.table(deal)
+    def abstract_arguments(self, buffers: Sequence[jax.Array], rows: Rows) -> tuple[Any, ...]:
+        """Returns the types that `fn` is called with. It moves no array."""
+        deal, pairs = self.deal(rows), zip(buffers, self.task.layout.shardings, strict=True)
+        state = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in pairs)
+        return state, rows.abstract(deal.share * rows.mesh.size, placed=True), self.table(deal)
 
-    def train(self, buffers: Sequence[jax.Array], rows: Rows) -> tuple[Report, Sequence[jax.Array]]:
+    def train(self, buffers: Sequence[jax.Array], rows: Rows) -> tuple[Report, Any]:
         """The report lies on this process alone, so that any use of it is local."""
+        buffers = self.task.layout.placed(buffers, self.task.setup.donate)
         report, buffers = self.call(buffers, *self.inputs(rows))
         is_multi_process = self.task.layout.mesh.is_multi_process
         if self.task.setup.strategy.local:

@@ -41,8 +41,8 @@ def upgraded(template: TrainState, arrays: Mapping[str, np.ndarray]) -> dict[str
             del arrays[name]
 
     for name in entries.keys() & arrays.keys():  # Optimizer state that a step widens.
-        stored, wanted = arrays[name].dtype, entries[name].dtype
-        if name.startswith(OPTIMIZER) and stored != wanted == jnp.promote_types(stored, wanted):
+        found, wanted = arrays[name].dtype, entries[name].dtype
+        if name.startswith(OPTIMIZER) and found != wanted == jnp.promote_types(found, wanted):
             arrays[name] = arrays[name].astype(wanted)
 
     own = {MODEL + name for name in skeleton.bare}

@@ -9,7 +9,7 @@ import jax
 from jaxdist.losses import Part
 from jaxdist.placement import map_rows
 from jaxdist.steps import rows
-from jaxdist.steps._loss_trace import Inputs, LossTrace, Outputs
+from jaxdist.steps._loss_trace import Inputs, LossTrace
 from jaxdist.steps.rows import SAME, Mixed, Rows, Same, Tag, Total
 
 # Gives the loss for a number of rows and a size of `REPLICA_AXIS`.
@@ -79,8 +79,8 @@ def _sizes(first: LossTrace, second: LossTrace) -> tuple[int, int]:
     return len(first.inputs.real), len(second.inputs.real)
 
 
-def _follow(first: LossTrace, second: LossTrace, derivatives: bool) -> Outputs:
-    """Returns the tags of the outputs."""
+def _follow(first: LossTrace, second: LossTrace, derivatives: bool) -> Any:
+    """Returns `Outputs` that hold tags in place of arrays."""
     model, batch, _, key, step = first.inputs
     marked = Inputs(model, map_rows(lambda _: Rows(0), batch), Rows(0), key, step)
     tags = [tag if isinstance(tag, Rows) else SAME for tag in jax.tree.leaves(marked)]
@@ -88,7 +88,7 @@ def _follow(first: LossTrace, second: LossTrace, derivatives: bool) -> Outputs:
     return jax.tree.unflatten(jax.tree.structure(first.outputs), found)
 
 
-def _objection(first: LossTrace, second: LossTrace, tags: Outputs) -> str | None:
+def _objection(first: LossTrace, second: LossTrace, tags: Any) -> str | None:
     size, other = _sizes(first, second)
 
     def fits(kind: Part, tag: Tag) -> bool:

@@ -54,12 +54,13 @@ class Explanation:
 
 
 def _memory(step: Step, buffers: Sequence[jax.Array]) -> Memory:
-    state = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in buffers)
+    pairs = zip(buffers, step.task.layout.shardings, strict=True)
+    state = sum(math.prod(s.shard_shape(x.shape)) * x.dtype.itemsize for x, s in pairs)
     return Memory(state, step.call.compile().memory_analysis().temp_size_in_bytes)
 
 
 def explain(step: Step, buffers: Sequence[jax.Array], rows: Rows) -> Explanation:
-    step.call.compile(buffers, *step.abstract_inputs(rows))
+    step.call.compile(*step.abstract_arguments(buffers, rows))
     traffic = _traffic.measure(step, buffers, rows)
     return Explanation(step.view, step.reason, _memory(step, buffers), traffic)
 

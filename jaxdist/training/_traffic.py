@@ -88,7 +88,7 @@ def _sent(kind: str, nbytes: float, devices: int) -> float:
 
 
 def measure(step: Step, buffers: Sequence[jax.Array], rows: Rows) -> Traffic:
-    setup, args = step.task.setup, (buffers, *step.abstract_inputs(rows))
+    setup, args = step.task.setup, step.abstract_arguments(buffers, rows)
     buckets: Iterable[Bucket] = ()
     if setup.mesh.size > 1 and step.view == "whole":
         found = hlo.collectives(step.call.compile(*args).as_text(), setup.mesh.size)

@@ -28,6 +28,7 @@ from jaxdist.steps import (
     Task,
     TrainState,
     live_buffers,
+    placed_buffers,
     under,
 )
 from jaxdist.sync import GradAllReduce, Strategy
@@ -179,7 +180,8 @@ class DataParallel:
         Those have the attributes `gradient_norm`, `learning_rate`, `overflowed` and `weights`.
         """
         buffers, rows, number = live_buffers(state), self._rows(batch), state.step + 1
-        step = self._steps(state, rows).take(rows)
+        known = self._steps(state, rows)
+        step = known.take(rows)
         try:
             report, buffers = step.train(buffers, rows)
             self._in_flight.append(report.metrics["loss"])
@@ -190,7 +192,7 @@ class DataParallel:
             _explanation.raise_if_out_of_memory(error, step, state)
             raise
         checksum = rows.checksum(state._checksum) if rows.mesh.is_multi_process else 0
-        state = TrainState(step.task.layout, buffers, number, checksum)
+        state = TrainState(known.task.layout, buffers, number, checksum)
         if checksum and number % _STEPS_BETWEEN_COMPARISONS == 0:
             cluster.require_same("the steps so far", steps.history(state))
         return state, report.metrics, report.details
@@ -227,7 +229,7 @@ class DataParallel:
                 known[key] = Steps(task, rows)
             return known[key].take(rows)
 
-        return _evaluation.evaluate(step_for, live_buffers(state), self._all_rows(batches))
+        return _evaluation.evaluate(step_for, placed_buffers(state), self._all_rows(batches))
 
     def predict(
         self, state: TrainState, batches: Iterable[Any], fn: Callable[[Any, Any], Any]
@@ -241,7 +243,7 @@ class DataParallel:
         """
         state = self.synchronize(state)
         task = Task(self._setup, self._own_layout(state), training=False)
-        known, buffers = self._by_function(fn), live_buffers(state)
+        known, buffers = self._by_function(fn), placed_buffers(state)
         return _evaluation.predict(task, fn, known, buffers, self._all_rows(batches))
 
     def synchronize(self, state: TrainState) -> TrainState:

@@ -1,6 +1,7 @@
 """Packs a state's arrays into few buffers, and runs the optimizer on those."""
 
 from jaxdist.steps.packing._layout import (
+    LEAST_IN_PLACE,
     LOSS_SCALE,
     LOSS_WEIGHT,
     MODEL,
@@ -21,10 +22,12 @@ from jaxdist.steps.packing._plan import (
     planned_again,
     seed_key,
     strategy_leaves,
+    with_split_weights,
 )
 from jaxdist.steps.packing._update import Update, scaled, widest
 
 __all__ = [
+    "LEAST_IN_PLACE",
     "LOSS_SCALE",
     "LOSS_WEIGHT",
     "MODEL",
@@ -49,4 +52,5 @@ __all__ = [
     "under",
     "weight_partition",
     "widest",
+    "with_split_weights",
 ]

@@ -29,6 +29,8 @@ LOSS_SCALE = "loss_scale"  # With float16: the scale, and the steps since it las
 LOSS_WEIGHT = "loss_weight"  # Under a local strategy: see `per_replica/_local.py`.
 OWN_FIRST = {LOSS_SCALE: (2**15, 0), LOSS_WEIGHT: (0, 0, 0)}  # The first values of these two.
 
+LEAST_IN_PLACE = 2**18  # A weight of fewer numbers is never split just for speed.
+
 
 def under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values whose names start with `prefix`, named without it."""
@@ -164,6 +166,19 @@ class Layout:
         """The specs of the arrays that are partitioned."""
         buffers = (b for b in self.buffers if b.placement is Placement.PARTITIONED)
         return {buffer.entries[0].name: buffer.partition for buffer in buffers}
+
+    @functools.cached_property
+    def _movable(self) -> dict[int, NamedSharding]:
+        places = (i for i, b in enumerate(self.buffers) if b.entries[0].size >= LEAST_IN_PLACE)
+        return {i: self.sharding(self.buffers[i].spec) for i in places}
+
+    def placed(self, buffers: Sequence[jax.Array], donate: bool = False) -> tuple[jax.Array, ...]:
+        """Returns the buffers as this layout has them. A step may have left large ones split."""
+        moved = list(buffers)
+        for i, sharding in self._movable.items():
+            if moved[i].is_fully_replicated != sharding.is_fully_replicated:
+                moved[i] = jax.device_put(moved[i], sharding, donate=donate)
+        return tuple(moved)
 
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -119,6 +119,29 @@ def planned_again(setup: Setup, layout: Layout, pack: bool = True) -> Layout:
     partitions = under(MODEL, layout.partitions)
     again = plan_layout(setup, layout.skeleton, model, partitions, pack)
     return dataclasses.replace(again, non_finite=layout.non_finite)
+
+
+def with_split_weights(setup: Setup, layout: Layout, weights: Iterable[str]) -> Layout:
+    """Returns the same buffers, with those weights split that the devices divide evenly.
+
+    Their optimizer state is split with them. `placed` moves a state between the two layouts.
+    """
+    specs, ends = layout.abstract(), {}
+    for name in weights:
+        spec = specs[MODEL + name]
+        if not padding(spec.shape, partition := split_further(setup, spec), setup.mesh):
+            ends[name] = (spec.shape, partition)
+
+    def split(buffer: Buffer) -> Buffer:
+        name, shape = buffer.entries[0].name, buffer.entries[0].shape
+        found = ends.get(name.removeprefix(MODEL))
+        if name.startswith(OPTIMIZER):
+            found = next((end for end in ends.values() if end[0] == shape), None)
+        if buffer.is_flat or not found:
+            return buffer
+        return dataclasses.replace(buffer, placement=Placement.PARTITIONED, partition=found[1])
+
+    return dataclasses.replace(layout, buffers=tuple(map(split, layout.buffers)))
 
 
 def own_leaves(setup: Setup) -> dict[str, np.ndarray]:

@@ -240,14 +240,11 @@ def _shifted(tag: Tag, by: int, op: Operation) -> Tag:
 
 def _moved(tag: Tag, eqn: Any, operands: Sequence[Tag]) -> Tag:
     """Blames the call `eqn` for what went wrong inside it."""
-    earlier = [t.cause for o in operands for t in (o, getattr(o, "mixed", None)) if _blames(t)]
+    tags = [*operands, *(operand.mixed for operand in operands if isinstance(operand, Total))]
+    earlier = [known.cause for known in tags if isinstance(known, Mixed | Total)]
     if isinstance(tag, Mixed | Total) and not any(tag.cause is cause for cause in earlier):
         return dataclasses.replace(tag, cause=Cause(tag.cause.what, eqn))
     return tag
-
-
-def _blames(tag: Any) -> bool:
-    return isinstance(tag, Mixed | Total)
 
 
 def _differentiable(variables: Sequence[Any], skipped: int = 0) -> list[int]:

@@ -26,7 +26,7 @@ def forward(task: Task, trace: LossTrace) -> Forward:
     )
     if jaxprs.uses_axis(trace.jaxpr, REPLICA_AXIS) or any(is_custom):
         fn = as_only_replica(fn)
-    return _gathering(task, trace, fn) if task.layout.partitions else fn
+    return _gathering(task, trace, fn) if task.layout.partitions and task.row_axes else fn
 
 
 def as_only_replica(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:

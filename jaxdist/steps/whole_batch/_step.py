@@ -16,7 +16,6 @@ from jaxdist.steps import _passes
 from jaxdist.steps._apply import Updater
 from jaxdist.steps._loss_trace import LossTrace, Task
 from jaxdist.steps._passes import Pass
-from jaxdist.steps._setup import Setup
 from jaxdist.steps._state import global_values
 from jaxdist.steps._step import Details, Report, Step
 from jaxdist.steps.whole_batch._forward import forward
@@ -31,11 +30,11 @@ def whole_batch_step(task: Task, traces: Sequence[LossTrace], share: int, reason
     size, summary = sum(len(trace.inputs.real) for trace in traces), traces[0].summary
 
     def run(buffers: Sequence[jax.Array], batch: Any, places: Any, number: Any = None) -> Pass:
-        stacked = layout.sharding(PartitionSpec(None, setup.batch_axes))
+        stacked = layout.sharding(PartitionSpec(None, task.row_axes))
         return _passes.run(
             task,
             _passes.start_of(task, global_values(layout, buffers), number),
-            true_rows(setup, batch, places, size),
+            true_rows(task, batch, places, size),
             jnp.ones(size, bool),
             traces,
             forward=functools.partial(forward, task),
@@ -72,9 +71,9 @@ def row_places(sharding: NamedSharding, deal: Deal) -> jax.Array | None:
     return None if places is None else placement.place(places, sharding)
 
 
-def true_rows(setup: Setup, batch: Any, places: jax.Array | None, size: int) -> Any:
+def true_rows(task: Task, batch: Any, places: jax.Array | None, size: int) -> Any:
     """Takes the padding out of a batch, and splits its rows over the batch's axes."""
-    sharding = NamedSharding(setup.mesh, PartitionSpec(setup.batch_axes))
+    sharding = task.layout.sharding(PartitionSpec(task.row_axes))
 
     def take(x: jax.Array) -> jax.Array:
         return lax.with_sharding_constraint(x[:size] if places is None else x[places], sharding)

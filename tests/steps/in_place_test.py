@@ -1,0 +1,71 @@
+"""Large weights stay split where they outweigh the activations, and users see no difference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import absltest, parameterized
+
+import jaxdist
+from tests import models
+
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01, eps=1e-3))
+RNG = np.random.default_rng(0)
+SHAPES = {"table": (600, 512), "w": (512, 512), "b": (512,)}
+MODEL = {name: RNG.normal(size=shape).astype("f") / 20 for name, shape in SHAPES.items()}
+
+
+def loss_fn(m, tokens, key=None):
+    return jnp.tanh(m["table"][tokens] @ m["w"] + m["b"]) ** 2
+
+
+def make(loss=loss_fn, replicas=4, **options):
+    return jaxdist.DataParallel(loss, OPTIMIZER, replicas=replicas, **options)
+
+
+class InPlaceTest(parameterized.TestCase):
+    @parameterized.parameters({}, {"shard_weights": True, "replicas": 3}, {"micro_batches": 2})
+    def test_equals_one_device_while_the_layout_changes(self, **options):
+        batches = [RNG.integers(600, size=size) for size in (8, 5, 4000, 8)]
+        trainer, oracle = make(**options), jax.value_and_grad(lambda m, x: loss_fn(m, x).mean())
+        state, losses = models.train(trainer, MODEL, batches)
+        expected = models.on_one_device(OPTIMIZER, MODEL, batches, jax.jit(oracle))
+        models.assert_close((trainer.model(state), losses), expected)
+        reasons = [trainer.explain(state, batch).reason for batch in batches[1:3]]
+        self.assertEqual(["stay split" in reason for reason in reasons], [True, False])
+
+    def test_the_state_serves_as_before(self):
+        trainer, x = make(), np.arange(8)
+        state, _ = models.train(trainer, MODEL, [x])
+        model, found = trainer.model(state), trainer.explain(state, x)
+        self.assertLess(found.traffic.bytes_per_step, MODEL["w"].nbytes / 10)
+        self.assertLess(found.memory.state, sum(array.nbytes for array in MODEL.values()))
+        self.assertEqual(model["w"].devices(), {jax.devices()[0]})
+        self.assertTrue(jaxdist.check_drift(state))
+        self.assertIn("dot_general", {op.type for op in trainer.program(state, x).ops})
+        models.assert_close(trainer.evaluate(state, [x])["loss"], loss_fn(model, x).mean())
+        models.assert_close(trainer.predict(state, [x], loss_fn), loss_fn(model, x))
+
+        checkpoints = jaxdist.Checkpoints(self.create_tempdir())
+        checkpoints.save(state)
+        others = checkpoints.restore(trainer.init(MODEL)), trainer.with_model(state, model)
+        expected = trainer.model(trainer.step(jax.device_get(state), x)[0])
+        for other in others:
+            models.assert_identical(trainer.model(trainer.step(other, x)[0]), expected)
+        apart = make(batch_view="per_replica")
+        models.assert_close(apart.model(apart.step(state, x)[0]), expected)
+
+    @parameterized.parameters(
+        {"batch_view": "per_replica"},
+        {"strategy": jaxdist.GradAllReduce(2**20)},
+        {"shard_optimizer": True},
+        {"trainable": "b".__eq__},
+        {"loss": lambda m, x, key: loss_fn(m | {"w": jnp.sin(m["w"])}, x)},
+    )
+    def test_where_it_is_not_used(self, **options):
+        trainer, x = make(**options), np.arange(8)
+        self.assertEqual(trainer.explain(trainer.init(MODEL), x).view, "per_replica")
+
+
+if __name__ == "__main__":
+    absltest.main()
