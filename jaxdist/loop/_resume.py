@@ -37,13 +37,18 @@ class Position(NamedTuple):
         return {"fit": {**self._asdict(), "place": self.place._asdict()}}
 
 
-def _own_position(positions: list[Any], kind: str) -> Position | None:
-    if not positions or not all(isinstance(found, dict) and "fit" in found for found in positions):
-        return None
-    same_count = len(positions) == jax.process_count()
-    fields = positions[jax.process_index() if same_count else 0]["fit"]
-    position = Position(**{**fields, "place": Place(**fields["place"])})
-    return position if position.kind == kind and (same_count or not position.is_local) else None
+def _stored(positions: list[Any], kind: str) -> list[Position]:
+    """Returns each process's position, if `fit` stored them for batches of this kind."""
+    if not all(isinstance(found, dict) and "fit" in found for found in positions):
+        return []
+    fields = [found["fit"] for found in positions if found["fit"]["kind"] == kind]
+    return [Position(**{**own, "place": Place(**own["place"])}) for own in fields]
+
+
+def _own_position(stored: list[Position]) -> Position | None:
+    if len(stored) == jax.process_count():
+        return stored[jax.process_index()]
+    return stored[0] if stored and not stored[0].is_local else None
 
 
 def find_place(feed: Feed, kind: str, given: int, start: Start, stop: cluster.Stop) -> int:
@@ -56,7 +61,8 @@ def find_place(feed: Feed, kind: str, given: int, start: Start, stop: cluster.St
         start: Where the run starts.
         stop: Ends a long search after a signal.
     """
-    step, position = start.state.step, _own_position(start.positions, kind)
+    step, stored = start.state.step, _stored(start.positions, kind)
+    position = _own_position(stored)
 
     def on_all(fn: Any) -> list[Any]:
         return cluster.everywhere(_WHAT, lambda: stop.interruptible(fn))
@@ -68,6 +74,11 @@ def find_place(feed: Feed, kind: str, given: int, start: Start, stop: cluster.St
     elif position and step > given and position.origin == given:
         feed.begin(position.place.epoch)
         on_all(lambda: _go_to(feed, position, step))
+    elif stored and not position and kind == "epochs" and (step > given or not stored[0].finished):
+        # Other processes read these rows, so only the epoch and the number of batches still apply.
+        feed.begin(stored[0].place.epoch)
+        _skip(feed, max(own.place.offset for own in stored))
+        return stored[0].origin
     elif step > given:
         _count_to(feed, kind, given, step)
     elif position and (not position.finished or (kind == "epochs" and start.was_restored)):
@@ -121,6 +132,13 @@ def _repeat_epochs(feed: Feed, count: int) -> None:
 def _seek(feed: Feed, place: Place, step: int) -> None:
     if not (feed.is_over() or feed.seek(place)):
         raise _too_few(step, step - place.offset + feed.current.offset)
+
+
+def _skip(feed: Feed, count: int) -> None:
+    with cluster.busy(_WHAT):
+        while count and feed.has_more(1):
+            feed.take()
+            count -= 1
 
 
 def _count_to(feed: Feed, kind: str, given: int, step: int) -> None:

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import random
+from unittest import mock
 
 import grain
 import jax
@@ -185,6 +186,20 @@ class ResumingTest(runs.TestCase):
         with self.assertLogs("jaxdist"):
             state = self.go_on(self.resumed(), [batch_at(1), batch_at(0)], epochs=3)
         self.assert_trained(state, [0, 1, 0, 0, 1, 0])
+
+    @parameterized.parameters(False, True)
+    def test_local_batches_of_another_number_of_processes(self, restored):
+        def batches(epoch):
+            return self.trainer.local_batches(generator(range(4 * epoch, 4 * epoch + 4), reads))
+
+        reads = []
+        self.crash(batches, 6, epochs=3)
+        reads.clear()
+        state = self.resumed() if restored else self.trainer.init(np.zeros(3, np.float32))
+        twice = self.checkpoints.positions(6) * 2
+        with mock.patch.object(self.checkpoints, "positions", return_value=twice):
+            self.assert_trained(self.go_on(state, batches, epochs=3), 12)
+        self.assertEqual(reads, list(range(4, 12)))
 
     def test_the_given_state_makes_room_for_the_checkpoint(self):
         self.fit(steps=2, checkpoints=self.checkpoints)
