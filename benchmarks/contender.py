@@ -5,21 +5,18 @@ import time
 from multiprocessing import connection
 
 
-def serve(address, step, read):
+def serve(address, run):
     """Reports the first losses, then times as many steps as it is asked to, until told 0.
 
     Args:
         address: The driver's socket.
-        step: Starts a step and returns its loss, perhaps before it is computed.
-        read: Waits for a step to finish, and returns its loss over all replicas.
+        run: Takes so many steps, and waits for them. After one step it returns the loss.
     """
     with connection.Client(address) as driver:
-        driver.send([read(step()) for _ in range(3)])
+        driver.send([run(1) for _ in range(3)])
         while steps := driver.recv():
-            read(step())  # Lines the processes up and refills the caches.
+            run(1)  # Lines the processes up and refills the caches.
             start = time.perf_counter()
-            for _ in range(steps):
-                loss = step()
-            read(loss)
+            run(steps)
             driver.send((time.perf_counter() - start) / steps)
         driver.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)

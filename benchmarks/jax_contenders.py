@@ -1,5 +1,6 @@
 """The JAX contenders of `benchmarks.speed`. Arguments: socket, workload, kind, devices."""
 
+import functools
 import sys
 
 import jax
@@ -28,39 +29,43 @@ def as_module(weights, losses):
     return Model()
 
 
-def with_trainer(model, loss_fn, batch, strategy=None):
-    trainer = jaxdist.DataParallel(loss_fn, OPTIMIZER, strategy)
+def with_fit(model, loss_fn, batch, **options):
+    trainer = jaxdist.DataParallel(loss_fn, OPTIMIZER, **options)
     state = trainer.init(model)
 
-    def step():
+    def run(steps):
         nonlocal state
-        state, metrics = trainer.step(state, batch)
-        return metrics["loss"]
+        records = []
+        state = jaxdist.fit(trainer, state, [batch] * steps, on_log=records.append, progress=False)
+        return records[-1]["loss"]
 
-    return step
+    return run
 
 
-def one_ahead(step):
+def in_a_loop(step):
     """Keeps one step queued. Without a bound, JAX 0.10.2 can deadlock."""
-    previous = None
 
-    def bounded():
-        nonlocal previous
-        previous, older = step(), previous
-        jax.block_until_ready(older)
-        return previous
+    def run(steps):
+        loss = None
+        for _ in range(steps):
+            loss, older = step(), loss
+            jax.block_until_ready(older)
+        return float(np.asarray(loss))
 
-    return bounded
-
-
-def place(tree, spec):
-    sharding = NamedSharding(jaxdist.Replicas().mesh, spec)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, sharding, np.array(x).__getitem__), tree
-    )
+    return run
 
 
-def with_jit(weights, losses, batch, exchange=True):
+def place(tree, split=False):
+    """Copies arrays to every device. With `split`, each gets a part of the matrices."""
+
+    def one(x):
+        sharding = NamedSharding(jaxdist.Replicas().mesh, SPLIT if split and x.ndim > 1 else WHOLE)
+        return jax.make_array_from_callback(x.shape, sharding, np.array(x).__getitem__)
+
+    return jax.tree.map(one, tree)
+
+
+def with_jit(weights, losses, batch, exchange=True, split=False):
     def update(state, batch):
         params, moments = state
         loss, grads = jax.value_and_grad(lambda p: losses(p, batch).mean())(params)
@@ -71,8 +76,9 @@ def with_jit(weights, losses, batch, exchange=True):
     if not exchange:
         specs = {"in_specs": (WHOLE, SPLIT), "out_specs": WHOLE}
         update = jax.shard_map(update, mesh=mesh, check_vma=False, **specs)
-    compiled = jax.jit(update, donate_argnums=0)
-    state = place((weights, OPTIMIZER.init(weights)), WHOLE)
+    state = place((weights, OPTIMIZER.init(weights)), split)
+    shardings = (jax.tree.map(lambda x: x.sharding, state), NamedSharding(mesh, WHOLE))
+    compiled = jax.jit(update, donate_argnums=0, out_shardings=shardings)
     sharding = NamedSharding(mesh, SPLIT)
 
     def step():
@@ -81,13 +87,13 @@ def with_jit(weights, losses, batch, exchange=True):
         state, loss = compiled(state, rows)
         return loss
 
-    return one_ahead(step)
+    return in_a_loop(step)
 
 
 def with_nnx_jit(weights, losses, batch):
     from flax import nnx
 
-    model = as_module(place(weights, WHOLE), losses)
+    model = as_module(place(weights), losses)
     optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
     sharding = NamedSharding(jaxdist.Replicas().mesh, SPLIT)
 
@@ -97,7 +103,7 @@ def with_nnx_jit(weights, losses, batch):
         optimizer.update(model, grads)
         return loss
 
-    return one_ahead(lambda: update(model, optimizer, jax.device_put(batch, sharding)))
+    return in_a_loop(lambda: update(model, optimizer, jax.device_put(batch, sharding)))
 
 
 def main(address, name, kind, devices):
@@ -105,16 +111,18 @@ def main(address, name, kind, devices):
     workload = WORKLOADS[name]
     weights, losses = workload.weights(), jax_models.losses(workload)
     batch = workload.batch(workload.rows * jax.device_count())
-    step = {
-        "jaxdist": lambda: with_trainer(weights, lambda p, x, key: losses(p, x), batch),
-        "jaxdist_nnx": lambda: with_trainer(
-            as_module(weights, losses), lambda m, x, _: m(x), batch
-        ),
+    with_pytree = functools.partial(with_fit, weights, lambda p, x, key: losses(p, x), batch)
+    run = {
+        "jaxdist": with_pytree,
+        "shard_optimizer": lambda: with_pytree(shard_optimizer=True),
+        "shard_weights": lambda: with_pytree(shard_weights=True),
+        "jaxdist_nnx": lambda: with_fit(as_module(weights, losses), lambda m, x, _: m(x), batch),
         "jit": lambda: with_jit(weights, losses, batch),
+        "sharded_jit": lambda: with_jit(weights, losses, batch, split=True),
         "nnx_jit": lambda: with_nnx_jit(weights, losses, batch),
         "no_exchange": lambda: with_jit(weights, losses, batch, exchange=False),
     }[kind]()
-    contender.serve(address, step, lambda loss: float(np.asarray(jax.block_until_ready(loss))))
+    contender.serve(address, run)
 
 
 if __name__ == "__main__":

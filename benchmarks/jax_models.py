@@ -7,10 +7,27 @@ import optax
 from benchmarks.workloads import HEADS
 
 
-def residual_loss(p, h):
+def _residual(p, h):
     for i in range(len(p) // 2):
         h = h + jnp.tanh(h @ p[f"w{i:03}"] + p[f"b{i:03}"])
-    return h**2
+    return h
+
+
+def residual_loss(p, h):
+    return _residual(p, h) ** 2
+
+
+def contrastive_loss(p, x):
+    scores = _residual(p, x) @ x[:, ::-1].T / x.shape[1] ** 0.5
+    return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(x)))
+
+
+def convnet_loss(p, h):
+    layout = ("NHWC", "HWIO", "NHWC")
+    for i in range(len(p) // 3):
+        h = jax.lax.conv_general_dilated(h, p[f"kernel{i}"], (1, 1), "SAME", None, None, layout)
+        h = jax.nn.relu(jax.nn.standardize(h, axis=(0, 1, 2)) * p[f"scale{i}"] + p[f"bias{i}"])
+    return (h.mean(axis=(1, 2)) - 1) ** 2
 
 
 def transformer_loss(p, tokens):
@@ -34,4 +51,4 @@ def transformer_loss(p, tokens):
 
 
 def losses(workload):
-    return transformer_loss if workload.is_transformer else residual_loss
+    return globals()[f"{workload.loss}_loss"]

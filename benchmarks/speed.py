@@ -39,31 +39,52 @@ class Contender:
 CONTENDERS = {
     "ddp": Contender("PyTorch DDP", "eager", 2, is_torch=True),
     "ddp_compiled": Contender("PyTorch DDP, compiled", "compiled", 2, is_torch=True),
+    "fsdp": Contender("PyTorch FSDP2", "fsdp", 2, is_torch=True),
     "jaxdist_1p": Contender("jaxdist, 1 process", "jaxdist"),
     "jaxdist_nnx": Contender("jaxdist, 1 process, NNX model", "jaxdist_nnx"),
     "jaxdist_2p": Contender("jaxdist, 2 processes", "jaxdist", 2),
+    "shard_optimizer_2p": Contender("shard_optimizer, 2 processes", "shard_optimizer", 2),
+    "shard_weights_1p": Contender("shard_weights, 1 process", "shard_weights"),
+    "shard_weights_2p": Contender("shard_weights, 2 processes", "shard_weights", 2),
     "jit_1p": Contender("plain jit, 1 process", "jit", tuned=False),
     "jit_2p": Contender("plain jit, 2 processes", "jit", 2, tuned=False),
+    "sharded_jit_1p": Contender("sharded jit, 1 process", "sharded_jit", tuned=False),
+    "sharded_jit_2p": Contender("sharded jit, 2 processes", "sharded_jit", 2, tuned=False),
     "nnx_jit": Contender("nnx.jit, 1 process", "nnx_jit", tuned=False),
     "no_exchange": Contender("plain step with no exchange", "no_exchange"),
     "jaxdist_single": Contender("one replica: jaxdist", "jaxdist", replicas=1),
     "jit_single": Contender("one replica: hand-written jit", "jit", replicas=1),
 }
+_AGAINST_JIT = ["jaxdist_1p", "jaxdist_2p", "jit_1p", "jit_2p"]
+_AGAINST_DDP = [*_AGAINST_JIT, "ddp", "ddp_compiled", "no_exchange"]
+_SHARDED = [name for name in CONTENDERS if name.startswith(("shard", "fsdp"))]
+FIELDS = {  # Who runs each workload by default.
+    "deep": [*_AGAINST_DDP, "jaxdist_nnx", "nnx_jit", "jaxdist_single", "jit_single"],
+    "wide": [*_AGAINST_DDP, "shard_weights_2p"],
+    "transformer": _AGAINST_DDP,
+    "convnet": _AGAINST_JIT,  # DDP would not give the same result here.
+    "contrastive": _AGAINST_JIT,
+    "sharded": ["jaxdist_2p", *_SHARDED],
+}
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33), "MALLOC_ARENA_MAX": "1"}
 RATIOS = (
     ("jaxdist_1p", "best_ddp"),
     ("jaxdist_2p", "best_ddp"),
+    ("shard_weights_2p", "best_ddp"),
     ("no_exchange", "best_ddp"),
     ("jaxdist_1p", "jit_1p"),
     ("jaxdist_2p", "jit_2p"),
+    ("shard_weights_1p", "sharded_jit_1p"),
+    ("shard_weights_2p", "sharded_jit_2p"),
+    ("shard_weights_2p", "fsdp"),
     ("jaxdist_nnx", "jaxdist_1p"),
     ("jaxdist_single", "jit_single"),
 )
 
 NAMES = flags.DEFINE_list("workloads", list(WORKLOADS), "The workloads to run.")
-ONLY = flags.DEFINE_list("only", list(CONTENDERS), "The contenders to run.")
-ROUNDS = flags.DEFINE_integer("rounds", 11, "Turns for each contender.")
-SECONDS = flags.DEFINE_float("seconds", 0.3, "The length of a turn.")
+ONLY = flags.DEFINE_list("only", None, "The contenders to run, in place of the usual ones.")
+ROUNDS = flags.DEFINE_integer("rounds", 9, "Turns for each contender.")
+SECONDS = flags.DEFINE_float("seconds", 0.5, "The length of a turn.")
 TORCH_PYTHON = flags.DEFINE_string("torch_python", sys.executable, "A Python that has PyTorch.")
 PLOT = flags.DEFINE_string("plot", None, "Where to save a chart.")
 
@@ -113,7 +134,7 @@ def measure(workload):
     """Returns each contender's step times in seconds, and its largest process's peak memory."""
     with contextlib.ExitStack() as stack:
         links, losses = {}, {}
-        for name in ONLY.value:
+        for name in ONLY.value or FIELDS[workload]:
             links[name] = stack.enter_context(started(CONTENDERS[name], workload))
             found, *_ = [link.recv() for link in links[name]]
             if name != "no_exchange":
@@ -127,6 +148,13 @@ def measure(workload):
         return times, {name: ask(links[name], 0) for name in links}
 
 
+def paired_ratio(times, first, second):
+    """Returns the median over the rounds of one contender's time over another's, if both ran."""
+    if first in times and second in times:
+        return statistics.median(np.divide(times[first], times[second]))
+    return None
+
+
 def print_table(title, rows):
     print(f"\n| {title} | " + " | ".join(NAMES.value) + " |")
     print("|---" * (len(NAMES.value) + 1) + "|")
@@ -137,7 +165,7 @@ def print_table(title, rows):
 def machine():
     cpu = re.search(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
     versions = [f"Python {platform.python_version()}", f"JAX {importlib.metadata.version('jax')}"]
-    if any(CONTENDERS[name].is_torch for name in ONLY.value):
+    if any(CONTENDERS[name].is_torch for name in ONLY.value or CONTENDERS):
         code = "import importlib.metadata as m; print(m.version('torch'))"
         version = subprocess.check_output([TORCH_PYTHON.value, "-c", code], text=True).strip()
         versions.append(f"PyTorch {version}")
@@ -148,7 +176,8 @@ def machine():
 def plot(medians, path):
     from matplotlib import pyplot as plt
 
-    names = [name for name in ONLY.value if CONTENDERS[name].replicas == 2]
+    medians = {workload: times for workload, times in medians.items() if "best_ddp" in times}
+    names = [name for name in CONTENDERS if all(name in times for times in medians.values())]
     figure, axes = plt.subplots(1, len(medians), figsize=(11, 3.4), sharey=True, squeeze=False)
     for axis, (workload, times) in zip(axes[0], medians.items(), strict=True):
         colors = ["tab:blue" if name.startswith("jaxdist") else "silver" for name in names]
@@ -171,27 +200,27 @@ def main(_):
         low, median, high = 1e3 * np.percentile(times, [25, 50, 75])
         return f"{median:.3g} ({low:.3g} to {high:.3g})"
 
-    labels = {name: CONTENDERS[name].label for name in ONLY.value}
-    print_table(
-        "ms a step: median (quartiles)",
-        {labels[n]: [timing(times[n]) for times, _ in results.values()] for n in labels},
-    )
-    print_table(
-        "peak MB of a process",
-        {labels[n]: [f"{peaks[n] / 1e6:.0f}" for _, peaks in results.values()] for n in labels},
-    )
-    medians = {w: {n: statistics.median(t[n]) for n in t} for w, (t, _) in results.items()}
-    if ddps := [name for name in labels if CONTENDERS[name].is_torch]:
-        labels["best_ddp"] = "the faster DDP"
-        for times in medians.values():
-            times["best_ddp"] = min(times[name] for name in ddps)
+    def print_rows(title, tables, cell):
+        names = [name for name in CONTENDERS if any(name in table for table in tables)]
+        cells = {n: [cell(table[n]) if n in table else "" for table in tables] for n in names}
+        print_table(title, {CONTENDERS[name].label: row for name, row in cells.items()})
+
+    all_times, peaks = zip(*results.values(), strict=True)
+    print_rows("ms a step: median (quartiles)", all_times, timing)
+    print_rows("peak MB of a process", peaks, lambda peak: f"{peak / 1e6:.0f}")
+    for times in all_times:
+        if ddps := [times[name] for name in times if name.startswith("ddp")]:
+            times["best_ddp"] = min(ddps, key=statistics.median)
+    labels = {name: contender.label for name, contender in CONTENDERS.items()}
     speedups = {}
     for ours, theirs in RATIOS:
-        if ours in labels and theirs in labels:
-            ratios = [times[theirs] / times[ours] for times in medians.values()]
-            title = f"{labels[ours]} / {labels[theirs]}: {statistics.geometric_mean(ratios):.2f}"
-            speedups[title] = [f"{ratio:.2f}" for ratio in ratios]
+        ratios = [paired_ratio(times, theirs, ours) for times in all_times]
+        if any(ratios):
+            mean = statistics.geometric_mean(filter(None, ratios))
+            title = f"{labels[ours]} / {labels.get(theirs, 'the faster DDP')}: {mean:.2f}"
+            speedups[title] = [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
     print_table("speed ratio: geometric mean", speedups)
+    medians = {w: {n: statistics.median(t[n]) for n in t} for w, (t, _) in results.items()}
     if PLOT.value:
         plot(medians, PLOT.value)
 

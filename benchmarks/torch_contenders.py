@@ -1,4 +1,4 @@
-"""PyTorch DDP for `benchmarks.speed`. Arguments: socket, workload, kind."""
+"""PyTorch's DDP and FSDP2 for `benchmarks.speed`. Arguments: socket, workload, kind."""
 
 import os
 import sys
@@ -11,7 +11,9 @@ os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # As `jaxdist.initi
 
 import torch  # noqa: E402
 from torch import distributed  # noqa: E402
+from torch.distributed import device_mesh, fsdp  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
 from benchmarks import contender  # noqa: E402
 from benchmarks.workloads import HEADS, LEARNING_RATE, WORKLOADS  # noqa: E402
@@ -43,7 +45,7 @@ def transformer_loss(p, tokens):
 class Model(torch.nn.Module):
     def __init__(self, workload):
         super().__init__()
-        self.loss = transformer_loss if workload.is_transformer else residual_loss
+        self.loss = globals()[f"{workload.loss}_loss"]
         for name, weight in workload.weights().items():
             self.register_parameter(name, torch.nn.Parameter(torch.from_numpy(weight)))
 
@@ -56,23 +58,25 @@ def main(address, name, kind):
     distributed.init_process_group("gloo")
     workload, size = WORKLOADS[name], distributed.get_world_size()
     batch = torch.from_numpy(workload.batch(workload.rows * size)).chunk(size)
-    model = torch.nn.parallel.DistributedDataParallel(Model(workload), gradient_as_bucket_view=True)
+    if kind == "fsdp":
+        mesh = device_mesh.init_device_mesh("cpu", (size,))
+        model = fsdp.fully_shard(Model(workload), mesh=mesh)
+    else:
+        model = DistributedDataParallel(Model(workload), gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
     if kind == "compiled":
         model = torch.compile(model)
 
-    def step():
-        optimizer.zero_grad()
-        loss = model(batch[distributed.get_rank()])
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    def read(loss):
-        distributed.all_reduce(loss)
+    def run(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = model(batch[distributed.get_rank()])
+            loss.backward()
+            optimizer.step()
+        distributed.all_reduce(loss := loss.detach())
         return float(loss) / size
 
-    contender.serve(address, step, read)
+    contender.serve(address, run)
     distributed.destroy_process_group()
 
 

@@ -14,7 +14,7 @@ class Workload:
     rows: int  # For each replica.
     weights: Callable[[], dict[str, np.ndarray]]
     batch: Callable[[int], np.ndarray]
-    is_transformer: bool = False
+    loss: str = "residual"  # Names the function, in JAX and in PyTorch.
 
 
 def _normal(rng, *shape, scale):
@@ -54,11 +54,30 @@ def transformer(blocks=4, width=192, context=64, rows=8):
     def batch(n):
         return np.random.default_rng(1).integers(256, size=(n, context + 1), dtype=np.int32)
 
-    return Workload(rows, weights, batch, is_transformer=True)
+    return Workload(rows, weights, batch, "transformer")
+
+
+def convnet(blocks=4, channels=32, side=16, rows=32):
+    def weights():
+        rng = np.random.default_rng(0)
+        result = {}
+        for i in range(blocks):
+            result[f"kernel{i}"] = _normal(rng, 3, 3, channels, channels, scale=0.05)
+            result[f"scale{i}"] = np.ones(channels, np.float32)
+            result[f"bias{i}"] = np.zeros(channels, np.float32)
+        return result
+
+    def batch(n):
+        return _normal(np.random.default_rng(1), n, side, side, channels, scale=1)
+
+    return Workload(rows, weights, batch, "convnet")
 
 
 WORKLOADS = {
     "deep": residual(blocks=60, width=64, rows=32),
     "wide": residual(blocks=8, width=1024, rows=64),
     "transformer": transformer(),
+    "convnet": convnet(),
+    "contrastive": dataclasses.replace(residual(blocks=8, width=256, rows=128), loss="contrastive"),
+    "sharded": transformer(width=512, rows=4),
 }

@@ -1,0 +1,47 @@
+"""Seconds from a model on the host to the end of its first step, beside plain `jit`.
+
+python -m benchmarks.startup [--weights=60,400,1000]
+
+Each figure comes from a new process with two CPU devices, and leaves out the imports.
+"""
+
+import concurrent.futures
+import multiprocessing
+import time
+
+from absl import app, flags
+
+WEIGHTS = flags.DEFINE_list("weights", ["60", "400", "1000"], "The numbers of weight arrays.")
+
+
+def first_step(kind, count):
+    """Returns the seconds on the clock, and those that the processors worked."""
+    import jaxdist
+    from benchmarks import jax_contenders, jax_models, workloads
+
+    jaxdist.initialize(cpu_devices=2, tune=kind == "jaxdist")
+    workload, losses = workloads.residual(count // 2, width=64, rows=32), jax_models.residual_loss
+    weights, batch = workload.weights(), workload.batch(64)
+    assert jaxdist.fit  # Imports it.
+    wall, processor = time.perf_counter(), time.process_time()
+    if kind == "jaxdist":
+        jax_contenders.with_fit(weights, lambda p, x, key: losses(p, x), batch)(1)
+    else:
+        jax_contenders.with_jit(weights, losses, batch)(1)
+    return time.perf_counter() - wall, time.process_time() - processor
+
+
+def main(_):
+    print(
+        "| weights | jaxdist, s | plain jit, s | ratio | ratio of CPU time |\n|---|---|---|---|---|"
+    )
+    fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
+    with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
+        for count in map(int, WEIGHTS.value):
+            ours, theirs = pool.map(first_step, ("jaxdist", "jit"), (count, count))
+            ratios = " | ".join(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
+            print(f"| {count} | {ours[0]:.1f} | {theirs[0]:.1f} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)
