@@ -18,9 +18,12 @@ import jaxdist
 from jaxdist import InputSpec
 from jaxdist.export import _weights
 from jaxdist.program import bundles
+from tests.export import stored
 from tests.program import models
 
+DATA = pathlib.Path(__file__).parent / "data"
 FILES = ("manifest.json", "program.mlirbc", "weights.safetensors")
+LAYER_PARAMETERS = {"linear.kernel", "linear.bias", "norm.scale", "norm.bias"}
 X = models.rows(5)
 Prediction = collections.namedtuple("Prediction", ["logits", "probabilities", "loss"])
 
@@ -265,7 +268,7 @@ class StoredFormatsTest(parameterized.TestCase):
     @parameterized.parameters("format_1_jax_0_10_2", "format_1_jax_0_12_1")
     def test_a_bundle_from_any_supported_jax_runs_and_differentiates(self, name):
         """The model: `h = tanh(x @ w) * scale`, doubled twice in a scan, and `solve(w, w)`."""
-        loaded = jaxdist.load(pathlib.Path(__file__).parent / "data" / name)
+        loaded = jaxdist.load(DATA / name)
         w = np.eye(4, dtype=np.float32) + np.arange(16, dtype=np.float32).reshape(4, 4) / 64
         np.testing.assert_array_equal(loaded.variables["w"], w)
         self.assertTrue(loaded.variables["key"] == jax.random.key(7))
@@ -274,6 +277,25 @@ class StoredFormatsTest(parameterized.TestCase):
         np.testing.assert_allclose(result["identity"], np.eye(4), atol=1e-5)
         found = jax.grad(lambda x: loaded(x)["h"].sum())(X)
         np.testing.assert_allclose(found, 6 * (1 - np.tanh(X @ w) ** 2) @ w.T, atol=1e-4)
+
+    def test_format_1_tells_parameters_by_their_names_and_says_where_it_cannot(self):
+        loaded = jaxdist.load(DATA / "format_1_nnx")
+        np.testing.assert_allclose(loaded(X), 1.5 * X @ stored.KERNEL, atol=1e-5)
+        with self.assertWarnsRegex(UserWarning, r"whether \['gain'\] are parameters"):
+            self.assertEqual(loaded.variables.parameter_names, LAYER_PARAMETERS)
+
+    @parameterized.parameters("format_2_jax_0_10_2", "format_2_jax_0_12_1")
+    def test_format_2_keeps_functions_state_parameters_and_refused_sizes(self, name):
+        loaded, expected = jaxdist.load(DATA / name), 1.5 * X @ stored.KERNEL
+        np.testing.assert_allclose(loaded(X), expected, atol=1e-5)
+        for calls in (1, 2):
+            np.testing.assert_allclose(loaded.add(X), 1 + calls * expected.sum(0), atol=1e-5)
+        self.assertEqual(loaded.variables.parameter_names, LAYER_PARAMETERS | {"gain"})
+        gradient = jax.grad(lambda variables: loaded.apply(variables, X).sum())(loaded.variables)
+        np.testing.assert_allclose(gradient["gain"], expected.sum() / 3, atol=1e-5)
+        for rows, message in ((2, "branch .* where batch == 2"), (9, "'batch <= 8'")):
+            with self.assertRaisesRegex(ValueError, message):
+                loaded.add(models.rows(rows))
 
 
 if __name__ == "__main__":

@@ -260,27 +260,30 @@ class CallTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "saved without a gradient.*while_loop"):
             jax.grad(loaded)(3.0)
 
-    def test_fine_tunes_under_data_parallel_and_saves_again(self):
+    @parameterized.named_parameters(("replicated", {}), ("sharded", {"shard_weights": True}))
+    def test_fine_tunes_only_the_parameters_and_saves_again(self, options):
         model, batch = models.Mlp(), {"x": models.rows(10), "y": models.rows(10, 3)}
         loaded = reloaded(model, [models.ROWS])
 
         def loss_fn(variables, batch, key):
             return ((loaded.apply(variables, batch["x"]) - batch["y"]) ** 2).mean(1)
 
-        frozen = ("norm.mean", "norm.var")
-        trainer = jaxdist.DataParallel(
-            loss_fn, optax.sgd(0.1), replicas=4, trainable=lambda name: name not in frozen
-        )
+        decaying = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1))
+        trainer = jaxdist.DataParallel(loss_fn, decaying, replicas=4, **options)
         state = trainer.init(loaded.variables)
         model.eval()
         gradient = nnx.jit(nnx.grad(lambda m: ((m(batch["x"]) - batch["y"]) ** 2).mean()))
         for _ in range(3):
             state, _ = trainer.step(state, batch)
             params = nnx.state(model, nnx.Param)
-            nnx.update(model, jax.tree.map(lambda p, g: p - 0.1 * g, params, gradient(model)))
+            nnx.update(
+                model, jax.tree.map(lambda p, g: 0.95 * p - 0.1 * g, params, gradient(model))
+            )
         tuned = reloaded(loaded, variables=trainer.model(state))
         np.testing.assert_allclose(tuned(X), models.mlp_in_numpy(model, X), atol=1e-5)
-        self.assertEqual(tuned.variables.keys(), loaded.variables.keys())
+        self.assertEqual(tuned.variables.parameter_names, loaded.variables.parameter_names)
+        for name in ("norm.mean", "norm.var"):
+            np.testing.assert_array_equal(tuned.variables[name], loaded.variables[name])
         self.assertTrue(np.asarray(jax.grad(lambda x: tuned(x).sum())(X)).any())
 
 
