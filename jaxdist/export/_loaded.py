@@ -1,7 +1,8 @@
 """A bundle's functions as things to call, over one copy of the weights and the state."""
 
+import functools
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -41,7 +42,6 @@ class LoadedFunction:
         ]
         # State that only the model's other functions change.
         self._read = {i: n for i, n in enumerate(names) if n in store.state.keys() - program.state}
-        self._flat: Any = None
 
     @property
     def program(self) -> Program:
@@ -55,19 +55,19 @@ class LoadedFunction:
         return [trees.builder(layout)(specs) for _, layout in self._signature.arguments]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        runner, inputs = self._program._runner, self._signature.bind(args, kwargs)
+        return self._call(args, kwargs)
+
+    @functools.cached_property
+    def _call(self) -> Callable[..., Any]:
+        """Made at the first call, so that a program that this JAX cannot run still loads."""
+        runner = self._program._runner
         if self._signature.state or self._read:
-            return runner.nest(self._with_state(inputs))
-        if self._donated:
-            return runner.nest(self._in_place(self._weights, [], inputs))
-        return runner.nest(runner.flat(self._weights, inputs))
+            return functools.partial(self._with_state, runner.in_place(self._donated))
+        return runner.bound(self._weights, self._donated)
 
-    def _in_place(self, weights: list[Any], state: list[Any], inputs: list[Any]) -> list[Any]:
-        self._flat = self._flat or self._program._runner.in_place(self._donated)
-        return self._flat((weights, state), inputs)
-
-    def _with_state(self, inputs: list[Any]) -> list[Any]:
+    def _with_state(self, in_place: Callable[..., list[Any]], args: Any, kwargs: Any) -> Any:
         store, names = self._store, self._signature.state
+        inputs = self._signature.bind(args, kwargs)
         if not compat.runs_eagerly():
             raise TypeError(
                 "This function uses state, which a call inside jit, grad or vmap would leave "
@@ -77,9 +77,9 @@ class LoadedFunction:
             weights = self._weights.copy()
             for i, name in self._read.items():
                 weights[i] = store.state[name]
-            outputs = self._in_place(weights, [store.state[name] for name in names], inputs)
+            outputs = in_place((weights, [store.state[name] for name in names]), inputs)
             store.state.update(zip(names, outputs[self._signature.results :], strict=True))
-        return outputs
+        return self._program._runner.nest(outputs)
 
     def apply(self, variables: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs the function with other weights. To fine-tune, differentiate this in `variables`.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxdist.program._signature import Signature, check_shapes, conform
 from jaxdist.program._spec import Variable, is_key
 from jaxdist.program.tracing import differentiable
 
+_DTYPE = operator.attrgetter("dtype")
 _ONCE = "A loaded model can be differentiated only once. Use its source for higher derivatives."
 
 
@@ -66,6 +68,10 @@ def _with_gradient(
 
     call.defvjp(lambda *args: (call(*args), args), pull_back)
     return call
+
+
+def _cannot_run(error: Exception) -> ValueError:
+    return ValueError(f"JAX {jax.__version__} cannot run the program: {error}")
 
 
 class Runner:
@@ -168,7 +174,7 @@ class Runner:
             with self._precision():
                 return jitted(weights, inputs)
         except jax.errors.JaxRuntimeError as error:
-            raise ValueError(f"JAX {jax.__version__} cannot run the program: {error}") from error
+            raise _cannot_run(error) from error
 
     def flat(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """Returns the flat outputs. Shapes are checked while tracing, so only once each."""
@@ -188,6 +194,36 @@ class Runner:
 
         jitted = self._jit(program, [1 + i for i in (*donated, len(self._signature.inputs))])
         return functools.partial(self._run, lambda held, inputs: jitted(held[0], *inputs, held[1]))
+
+    def bound(self, weights: Sequence[Any], donated: Collection[int]) -> Callable[..., Any]:
+        """Returns `call(args, kwargs)` for a program without state, which gives the nested result.
+
+        A decode step can take as little as 50 microseconds, so arguments that need no conversion
+        pass through as little Python as possible.
+        """
+        signature, nest = self._signature, self.nest
+        jitted = self._jit(lambda held, *args: self._call(held, args), [1 + i for i in donated])
+        dtypes = [variable.dtype for variable in signature.inputs]
+        numbered = (trees.builder(layout)(range(len(dtypes))) for _, layout in signature.arguments)
+        order, usual = jax.tree.flatten(tuple(numbered))
+        direct = order == list(range(len(dtypes))) and self._precision is contextlib.nullcontext
+        flatten = jax.tree_util.default_registry.flatten
+
+        def call(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+            try:
+                inputs, given = flatten(args)
+                fits = direct and not kwargs and given == usual and [*map(_DTYPE, inputs)] == dtypes
+            except (AttributeError, TypeError, ValueError):  # `bind` converts it, or explains.
+                fits = False
+            if not fits:
+                inputs = signature.bind(args, kwargs)
+                return nest(self._run(lambda held, given: jitted(held, *given), weights, inputs))
+            try:
+                return nest(jitted(weights, *inputs))
+            except jax.errors.JaxRuntimeError as error:
+                raise _cannot_run(error) from error
+
+        return call
 
     def compile(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """Returns XLA's executable for arguments of these types."""

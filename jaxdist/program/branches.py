@@ -181,8 +181,9 @@ def trace(
     }
     warnings.warn(
         f"The model takes another branch where {', or where '.join(unsaved.values())}. A program "
-        "holds one branch, so its calls will refuse those sizes. To serve them too, choose with "
-        "jnp.where, or save a function for them whose spec has fixed sizes or shared names.",
+        "holds one branch, so its calls will refuse those sizes. To serve them too, choose with an "
+        "array, as in jnp.where(jnp.array(size) == 1, a, b), or save a function for them whose "
+        "spec has fixed sizes or shared names.",
         stacklevel=2,
     )
     traced, _ = dataclasses.replace(function, constraints=[*constraints, *unsaved]).trace()
