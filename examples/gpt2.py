@@ -197,7 +197,7 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_string("bundle", "distilgpt2", "The folder to save the model in.")
     flags.DEFINE_string("model", "distilbert/distilgpt2", "A GPT-2 on the Hugging Face Hub.")
-    flags.DEFINE_string("prompt", "The shop is open on Monday, Tuesday,", "What to continue.")
+    flags.DEFINE_string("prompt", "The history of the Roman Empire began", "What to continue.")
     flags.DEFINE_integer("steps", 50, "The number of tokens to add.", lower_bound=1)
     flags.DEFINE_integer("context", 256, "The positions that the cache holds.", lower_bound=2)
     app.run(main)

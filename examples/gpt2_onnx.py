@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--prefill", default="prefill.onnx")
     parser.add_argument("--decode", default="decode.onnx")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="Whose tokenizer to use.")
-    parser.add_argument("--prompt", default="The shop is open on Monday, Tuesday,")
+    parser.add_argument("--prompt", default="The history of the Roman Empire began")
     parser.add_argument("--steps", type=int, default=50, help="The number of tokens to add.")
     options = parser.parse_args()
     tokenizer_file = huggingface_hub.hf_hub_download(options.model, "tokenizer.json")

@@ -127,6 +127,7 @@ class LoadedModel:
         self._functions = {
             name: LoadedFunction(program, self._store, donate) for name, program in programs.items()
         }
+        vars(self).update((n, f) for n, f in self._functions.items() if not n.startswith("_"))
         only = next(iter(programs)) if len(programs) == 1 else bundles.CALL
         self._default = self._functions.get(only)
 
@@ -148,9 +149,7 @@ class LoadedModel:
 
     def __getattr__(self, name: str) -> LoadedFunction:
         functions = vars(self).get("_functions", {})
-        if name not in functions:
-            raise AttributeError(f"The model has no {name!r}. Its functions are {list(functions)}.")
-        return functions[name]
+        raise AttributeError(f"The model has no {name!r}. Its functions are {list(functions)}.")
 
     @property
     def program(self) -> Program:

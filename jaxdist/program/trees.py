@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -131,14 +132,15 @@ def _stand_in(kind: str, name: str, fields: tuple[str, ...]) -> Any:
 def builder(layout: Layout) -> Callable[[Sequence[Any]], Any]:
     """Returns a function that nests a flat list of arrays as `layout` says."""
     if isinstance(layout, int):
-        return lambda leaves: leaves[layout]
+        return operator.itemgetter(layout)
     if "constant" in layout:
         constant = ast.literal_eval(layout["constant"])
         return lambda leaves: constant
     kind, children = layout["kind"], [builder(child) for child in layout["children"]]
     keys = tuple(ast.literal_eval(key) for key in layout["keys"])
     if kind == "dict":
-        return lambda leaves: {k: build(leaves) for k, build in zip(keys, children, strict=True)}
+        items = list(zip(keys, children, strict=True))
+        return lambda leaves: {key: build(leaves) for key, build in items}
     if kind in ("list", "tuple"):
         container = list if kind == "list" else tuple
         return lambda leaves: container([build(leaves) for build in children])

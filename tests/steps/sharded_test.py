@@ -67,6 +67,8 @@ class EqualsOneDeviceTest(parameterized.TestCase):
                 models.assert_close(np.array(used["rows"]), x @ model["odd"][:, 0])
                 models.assert_close(used["loss"], sharded.pytree_loss(model, x, None).mean())
             self.assertRegex(found["sharded"]["error"], "'odd' is stored padded.*gather=True")
+            self.assertRegex(found["saved"]["error"], r"'w' is split.*model\(state, gather=True\)")
+            self.assertTrue(found["saved"]["equal"])
 
 
 class PlacementTest(parameterized.TestCase):
