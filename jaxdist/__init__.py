@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from jaxdist.training import DataParallel as DataParallel
     from jaxdist.training import check_drift as check_drift
     from jaxdist.training import check_equivalence as check_equivalence
+    from jaxdist.training import choose_strategy as choose_strategy
 
 _NAMES = {
     "cluster": ("ClusterSpec", "barrier", "initialize"),
@@ -75,7 +76,7 @@ _NAMES = {
     ),
     "losses": ("Loss", "Statistic", "auc", "click_through"),
     "steps": ("TrainState",),
-    "training": ("DataParallel", "check_drift", "check_equivalence"),
+    "training": ("DataParallel", "check_drift", "check_equivalence", "choose_strategy"),
     "checkpoints": ("Checkpoints",),
     "loop": ("fit",),
 }

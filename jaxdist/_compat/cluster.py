@@ -175,5 +175,5 @@ def lost_coordinator(log: str) -> bool:
 def is_broken_connection(error: BaseException) -> bool:
     """Whether `error` may be no more than the echo of another process's death."""
     return isinstance(error, RuntimeError | ValueError) and bool(
-        re.search(r"Gloo|NCCL|CoordinationService", str(error))
+        re.search(r"Gloo|NCCL|CoordinationService|link to rank \d+ broke", str(error))
     )

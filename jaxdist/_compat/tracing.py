@@ -47,14 +47,16 @@ def evaluate(closed: core.ClosedJaxpr, wanted: Sequence[Any], args: Sequence[Any
 def collectives(closed: core.ClosedJaxpr) -> Iterator[tuple[str, Any, list[str], int]]:
     """Yields each live collective's kind, operand type, named scopes and repetitions."""
 
-    def walk(jaxpr: core.Jaxpr, times: int) -> Iterator[tuple[str, Any, list[str], int]]:
+    def walk(
+        jaxpr: core.Jaxpr, times: int, outer: list[str]
+    ) -> Iterator[tuple[str, Any, list[str], int]]:
         for eqn in jaxpr.eqns:
+            scopes = [*outer, *str(eqn.source_info.name_stack).split("/")]
             if kind := _COLLECTIVES.get(eqn.primitive.name):
-                scopes = str(eqn.source_info.name_stack).split("/")
                 yield from ((kind, operand.aval, scopes, times) for operand in eqn.invars)
             repeats = eqn.params["length"] if eqn.primitive is core.primitives.scan_p else 1
             for inner in core.jaxprs_in_params(eqn.params):
-                yield from walk(inner, times * repeats)
+                yield from walk(inner, times * repeats, scopes)
 
     live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
-    return walk(live, 1)
+    return walk(live, 1, [])

@@ -17,7 +17,9 @@ SUMMARY = "summary.json"
 
 _FORMAT = 1
 _MAX_MEBIBYTES = 1
-_FIXED_IN_EARLY_RUNS = {"depth": 4, "width": 192, "heads": 4, "context": 64}
+# What a setting was in a run whose config does not list it.
+_UNLISTED = {"depth": 4, "width": 192, "heads": 4, "context": 64}
+_UNLISTED_FOR_LOCAL_STEPS = {"wire_dtype": None, "fragments": 1, "delay": 0}
 _ELSEWHERE = "choose another --workdir."
 
 
@@ -37,12 +39,20 @@ def _saved_settings(path: pathlib.Path) -> dict[str, Any]:
         raise ValueError(f"{error} Restore it, or {_ELSEWHERE}") from None
     try:
         if config["format"] <= _FORMAT:
-            return _FIXED_IN_EARLY_RUNS | config["settings"]
+            is_local = config["settings"]["strategy"] in ("local_sgd", "diloco")
+            return _UNLISTED | (_UNLISTED_FOR_LOCAL_STEPS if is_local else {}) | config["settings"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(
             f"{path} is damaged, or not from jaxdist train. Restore it, or {_ELSEWHERE}"
         ) from None
     raise ValueError(f"{path} has format {config['format']}. Upgrade jaxdist, or {_ELSEWHERE}")
+
+
+def earlier_settings(workdir: pathlib.Path) -> dict[str, Any] | None:
+    """Returns the settings of the run here. One that has saved nothing may be tried afresh."""
+    has_work = any(workdir.glob(f"{CHECKPOINTS}/[0-9]*")) or (workdir / MODEL).exists()
+    saved = _saved_settings(workdir / CONFIG) if (workdir / CONFIG).exists() else None
+    return saved if has_work else None
 
 
 def _difference(name: str, saved: Any, now: Any) -> str:
@@ -61,12 +71,11 @@ def _check(workdir: pathlib.Path, settings: Mapping[str, Any]) -> None:
                     f"Move that away, or {_ELSEWHERE}"
                 )
         return
-    saved = _saved_settings(workdir / CONFIG)
+    saved = earlier_settings(workdir) or {}
     # Another strategy has other settings; its name is the difference.
     shared = [name for name in settings if name in saved]
     differences = [_difference(n, saved[n], settings[n]) for n in shared if saved[n] != settings[n]]
-    # A run that failed before it saved anything may be tried again with other flags.
-    if differences and (any(workdir.glob(f"{CHECKPOINTS}/[0-9]*")) or (workdir / MODEL).exists()):
+    if differences:
         raise ValueError(
             f"{workdir} holds a run with another configuration: {'; '.join(differences)}. To "
             f"continue it, pass its flags, which {CONFIG} lists. Otherwise {_ELSEWHERE}"

@@ -147,6 +147,27 @@ def _recipe(flags: absl_flags.FlagValues) -> "Recipe":
     return recipes.language_model(data, **options, **_shape(flags))
 
 
+def _choose(recipe: "Recipe", workdir: pathlib.Path, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the strategy's settings for --strategy=auto. A run that resumes keeps its own."""
+    import jax
+
+    from jaxdist import cluster, training
+
+    leads = jax.process_index() == 0
+    earlier = _workdir.earlier_settings(workdir) if leads else None
+    if earlier := cluster.gather("the settings of the run so far", earlier)[0]:
+        chosen = _strategy_flags.among(earlier)
+        report = f"Keeping {_strategy_flags.build(chosen, recipe.schedule)}, which this run began with."
+    else:
+        choice = training.weigh_strategies(
+            recipe.loss_fn, recipe.optimizer, recipe.make_model, recipe.train_batch(0), **options
+        )
+        chosen, report = _strategy_flags.describe(choice.strategy), str(choice)
+    if leads:
+        print(report, end="\n\n", flush=True)
+    return chosen
+
+
 def _export(recipe: "Recipe", model: Any, path: pathlib.Path) -> None:
     from jaxdist import tables
 
@@ -216,16 +237,18 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         **chosen,
     }
     cluster.require_same("the flags", {f"--{name}": str(v) for name, v in settings.items()})
-    trainer = jaxdist.DataParallel(
-        recipe.loss_fn,
-        recipe.optimizer,
-        _strategy_flags.build(chosen, recipe.schedule),
-        replicas=replicas,
-        micro_batches=flags.micro_batches,
-        shard_optimizer=flags.shard_optimizer,
-        shard_weights=flags.shard_weights,
-        compute_dtype=flags.compute_dtype or recipe.compute_dtype,
-    )
+    options = {
+        "replicas": replicas,
+        "micro_batches": flags.micro_batches,
+        "shard_optimizer": flags.shard_optimizer,
+        "shard_weights": flags.shard_weights,
+        "compute_dtype": flags.compute_dtype or recipe.compute_dtype,
+    }
+    if chosen["strategy"] == _strategy_flags.AUTO:
+        chosen = _choose(recipe, workdir, options)
+        settings |= chosen
+    strategy = _strategy_flags.build(chosen, recipe.schedule)
+    trainer = jaxdist.DataParallel(recipe.loss_fn, recipe.optimizer, strategy, **options)
     state = trainer.init(recipe.make_model, seed=flags.seed)
     explanation = trainer.explain(state, recipe.train_batch(0))
 

@@ -82,6 +82,20 @@ def _confine_collectives(rank: int, route: tuple[str, str] | None, interface: st
     network.confine_nccl(address=address, interface=interface)
 
 
+def own_address() -> str:
+    """Returns the IP address at which peers find this process. Every process calls it."""
+    store = compat.open_store()
+    assert store is not None
+    interface = _interface(_joined.interface if _joined else None)
+    coordinator = network.dialled_address(store.coordinator, interface)
+    routes = gather_before_backend(
+        "own routes", network.route_to(coordinator) if store.rank else None
+    )
+    if interface:
+        return network.address_on(interface)
+    return network.reachable_address(store.rank, routes)
+
+
 def launched_as() -> ClusterSpec | None:
     """Returns the place that a launcher gave this process.
 

@@ -1,5 +1,6 @@
 """Checks a batch, pads it to a compiled size, and puts each replica's rows on its device."""
 
+import copy
 import dataclasses
 import functools
 import reprlib
@@ -144,6 +145,16 @@ class Rows:
     @property
     def batch(self) -> Any:
         return self.treedef.unflatten(self.leaves)
+
+    def by_process(self) -> "Rows":
+        """Returns these rows as they are dealt if each process is one replica."""
+        owners = [device.process_index for device in self.mesh.devices.flat]
+        ranks, rows = list(dict.fromkeys(owners)), copy.copy(self)
+        rows.groups = tuple(
+            (size, tuple(dict.fromkeys(ranks.index(owners[i]) for i in devices)))
+            for size, devices in self.groups
+        )
+        return rows
 
     def least_share(self) -> int:
         """Returns the fewest rows for each device that leave room for all."""

@@ -28,11 +28,13 @@ from jaxdist.steps._to_parts import (
 )
 from jaxdist.steps._upgrade import upgraded
 from jaxdist.steps.packing import MODEL, OPTIMIZER, Layout, planned_again, under
+from jaxdist.steps.per_replica import Courier
 
 __all__ = [
     "MODEL",
     "NON_FINITE_ADVICE",
     "OPTIMIZER",
+    "Courier",
     "Details",
     "HostState",
     "Layout",

@@ -12,8 +12,10 @@ from jaxdist import placement
 from jaxdist.placement import WHOLE, raw
 from jaxdist.replicas import REPLICA_AXIS, first
 from jaxdist.steps._state import TrainState, placed_buffers
-from jaxdist.steps.packing import MODEL, Layout, Packer
-from jaxdist.sync import Exchange
+from jaxdist.steps.packing import MODEL, STRATEGY, Layout, Packer
+from jaxdist.sync import SENT, Exchange
+
+_SENT = f"{STRATEGY}per_replica.{SENT}."
 
 
 def _fingerprint(array: jax.Array) -> jax.Array:
@@ -26,8 +28,9 @@ def _fingerprint(array: jax.Array) -> jax.Array:
 
 
 def _model_names(layout: Layout) -> list[str]:
-    """Returns the model's arrays of which every device has a copy."""
-    return [n for n in layout.entries if n.startswith(MODEL) and n not in layout.partitions]
+    """Returns the model's arrays of which every replica has a copy."""
+    names = [name for name in layout.entries if name.startswith(MODEL)]
+    return [name for name in names if layout.has_wide_replicas or name not in layout.partitions]
 
 
 @functools.lru_cache(maxsize=8)
@@ -43,42 +46,43 @@ def _fingerprinter(layout: Layout) -> placement.Call:
 
 def differing(state: TrainState) -> dict[str, list[int]]:
     """Returns, for each array of the model, the replicas whose copy differs from the first's."""
-    names = _model_names(state._layout)
-    if not names or state._layout.mesh.size == 1:
+    layout, names = state._layout, _model_names(state._layout)
+    if not names or layout.replicas == 1:
         return {}
-    prints = np.array(_fingerprinter(state._layout)(placed_buffers(state)))
-    others = (np.flatnonzero(column != column[0]).tolist() for column in prints.T)
+    prints = np.array(_fingerprinter(layout)(placed_buffers(state)))
+    prints = prints.reshape(layout.replicas, -1, len(names))  # A replica may have several devices.
+    others = (np.flatnonzero(column).tolist() for column in (prints != prints[0]).any(axis=1).T)
     return {name: replicas for name, replicas in zip(names, others, strict=True) if replicas}
 
 
 @functools.lru_cache(maxsize=8)
-def _averager(layout: Layout, names: tuple[str, ...]) -> tuple[placement.Call, list[int]]:
-    chosen = set(names)
-    touched = [i for i, b in enumerate(layout.buffers) if any(e.name in chosen for e in b.entries)]
-
+def _averager(layout: Layout, touched: tuple[int, ...]) -> placement.Call:
     def average(buffers: Sequence[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
-        packer = Packer(layout)
-        values = packer.unpack_all(buffers)
-        floating = {n: values[n] for n in names if jnp.issubdtype(values[n].dtype, jnp.inexact)}
-        means, _ = Exchange(axis_name=REPLICA_AXIS, step=values["step"]).mean(floating)
-        firsts = {n: first(values[n]) for n in names if n not in means}
-        packed = packer.pack_all({**values, **means, **firsts})
-        return jnp.zeros(()), [packed[i] for i in touched]
+        named = {str(i): x for i, x in enumerate(buffers)}
+        floating = {i: x for i, x in named.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+        means, _ = Exchange(axis_name=REPLICA_AXIS, step=jnp.int32(0)).mean(floating)
+        return jnp.zeros(()), [means[i] if i in means else first(x) for i, x in named.items()]
 
-    out_specs = (WHOLE, [layout.specs[i] for i in touched])
-    spmd = placement.on_replicas(average, layout.mesh, (layout.specs,), out_specs)
-    return placement.Call("synchronize", layout.mesh, spmd), touched
+    specs = [layout.specs[i] for i in touched]
+    spmd = placement.on_replicas(average, layout.mesh, (specs,), (WHOLE, specs))
+    return placement.Call("synchronize", layout.mesh, spmd)
 
 
-def averaged(state: TrainState) -> TrainState:
-    """Gives every replica the mean model. What is already equal is neither sent nor rounded."""
+def averaged(state: TrainState, for_training: bool = False) -> TrainState:
+    """Gives every replica the mean model. What is already equal is neither sent nor rounded.
+
+    With `for_training` it also averages the weights that a delayed sync has noted. Its arrival
+    would otherwise drive the replicas apart again by their differences.
+    """
     layout, buffers = state._layout, list(placed_buffers(state))
     names = set(differing(state))
     if not names:
         return state
     if names & (trained := {MODEL + name for name in layout.trained}):
         names |= trained  # The same set every time, and so one compilation.
-    call, touched = _averager(layout, tuple(name for name in layout.entries if name in names))
-    for i, buffer in zip(touched, call(tuple(buffers))[1], strict=True):
+        names |= {name for name in layout.entries if for_training and name.startswith(_SENT)}
+    touched = [i for i, b in enumerate(layout.buffers) if any(e.name in names for e in b.entries)]
+    _, means = _averager(layout, tuple(touched))([buffers[i] for i in touched])
+    for i, buffer in zip(touched, means, strict=True):
         buffers[i] = buffer
     return TrainState(layout, buffers, state._step, state._checksum)

@@ -43,7 +43,7 @@ class Updater:
         values = packer.unpack_all(buffers)
         model = under(MODEL, values)
         params = {name: model[name] for name in layout.trained}
-        update = Update(task.setup.optimizer, layout.skeleton, params, layout.mesh.size)
+        update = Update(task.setup.optimizer, layout.skeleton, params, layout.replicas)
         return cls(task, packer, values, update)
 
     def learning_rate(self, values: Mapping[str, jax.Array]) -> jax.Array | None:
@@ -71,6 +71,8 @@ class Updater:
         for group in layout.groups:  # The optimizer packs them too.
             members = {entry.name: arrays.pop(entry.name) for entry in group.params.entries}
             arrays[group.params.entries[0].name] = self.packer.pack(group.params, members)
+        if layout.has_wide_replicas:
+            return jnp.sqrt(_squares(arrays.values()).sum())
         split = [b for b in layout.buffers if b.partition and b.entries[0].name in arrays]
         parts = [self.packer.pack(buffer, arrays) for buffer in split]
         whole = [array for name, array in arrays.items() if name not in layout.partitions]

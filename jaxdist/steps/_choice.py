@@ -34,7 +34,9 @@ class Steps:
 
     def __init__(self, task: Task, like: Rows, warn: Callable[[str], Any] = warnings.warn) -> None:
         self.task, self._warn = task, warn
-        self._replicas, self._parts = like.mesh.size, task.setup.micro_batches
+        self._by_process = task.training and task.layout.has_wide_replicas
+        self._replicas = task.layout.replicas if self._by_process else like.mesh.size
+        self._parts = task.setup.micro_batches
         batch = like.abstract(1)
         self._trace = functools.cache(
             lambda rows, axis: trace_loss(task, _sized(batch, rows), axis)
@@ -57,8 +59,7 @@ class Steps:
             if rows.mesh.is_multi_process:
                 cluster.require_same("the batch", rows.facts())
             step = self._taken[rows.groups] = self.peek(rows)
-            if step is self._built.get(share := step.deal(rows).share):
-                self._shares.add(share)
+            self._shares |= {n for n, s in self._built.items() if s is step and isinstance(n, int)}
             if rows.size > max(self._largest, default=0):
                 self._largest.append(rows.size)
         return step
@@ -70,7 +71,9 @@ class Steps:
         size = next((n for n in (like or self)._largest if n >= rows.size), rows.size)
         if task := self._in_place(size):
             return self._whole(rows, _IN_PLACE, task)
-        if setup.whole_option:
+        if self._by_process:
+            rows = rows.by_process()
+        elif setup.whole_option:
             return self._whole(rows, f"the trainer was given {setup.whole_option}")
         least = -(-rows.least_share() // self._parts) * self._parts
         for share in sorted((like or self)._shares):

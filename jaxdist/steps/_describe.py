@@ -37,7 +37,8 @@ def named_step(
     def train_step(variables: Mapping[str, jax.Array], batch: Any) -> dict[str, Any]:
         arrays = {name: raw(variables[label]) for name, label in labels.items()}
         arrays |= {
-            name: jnp.broadcast_to(arrays[name], (size, *arrays[name].shape)) for name in own
+            name: jnp.broadcast_to(arrays[name], (layout.replicas, *arrays[name].shape))
+            for name in own
         }
         buffers = tuple(buffer.join(arrays, size) for buffer in layout.buffers)
         report, buffers = step.fn(buffers, batch, table)

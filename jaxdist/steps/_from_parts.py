@@ -82,7 +82,7 @@ def from_parts(template: TrainState, stored: Mapping[str, Any], read: Read) -> H
         buffers.append((like.shape, sharding, shards))
 
     own = stored.keys() & layout.names(Placement.PER_REPLICA)
-    resized = {name for name in own if stored[name].shape[0] != layout.mesh.size}
+    resized = {name for name in own if stored[name].shape[0] != layout.replicas}
     read([request for request in requests if request.name not in resized])
     _fill_with_means([request for request in requests if request.name in resized], stored, read)
     return HostState(layout, int(step), buffers)
@@ -106,7 +106,7 @@ def _require_fit(layout: Layout, stored: Mapping[str, Any]) -> None:
             problems += [f"{name!r} is missing"] * (name not in OWN_FIRST)
             continue
         shape, dtype = tuple(stored[name].shape), stored[name].dtype
-        lead = (shape[:1] or (layout.mesh.size,)) if name in own else ()
+        lead = (shape[:1] or (layout.replicas,)) if name in own else ()
         if (shape, dtype) != ((*lead, *entry.shape), entry.dtype):
             problems.append(
                 f"{name!r} is {dtype}{list(shape)}, not "

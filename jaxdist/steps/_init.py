@@ -143,7 +143,7 @@ def _stored(layout: Layout, buffer: Buffer, values: Mapping[str, Any]) -> jax.Ar
     data = {e.name: raw(jnp.asarray(values[e.name])).astype(e.dtype) for e in buffer.entries}
     joined = buffer.join(data, layout.mesh.size)
     if buffer.placement is Placement.PER_REPLICA:
-        return jnp.broadcast_to(joined, (layout.mesh.size, *joined.shape))
+        return jnp.broadcast_to(joined, (layout.replicas, *joined.shape))
     return joined
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
@@ -15,6 +16,7 @@ from jaxdist.replicas import REPLICA_AXIS, Replicas
 from jaxdist.steps._trainable import require_trainable
 from jaxdist.sync import GradAllReduce, Strategy, count
 
+SHARD_AXIS = "replica_shard"  # The devices of a replica that is a whole process.
 _FLOATS = ("bfloat16", "float16", "float32")
 
 LossFn = Callable[..., Any]
@@ -50,6 +52,17 @@ def _auto(mesh: Any) -> Mesh:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is {mesh!r}. Pass a jax.sharding.Mesh, as jax.make_mesh makes.")
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _by_process(devices: Sequence[jax.Device]) -> Mesh:
+    ranks = sorted({device.process_index for device in devices})
+    rows = [[device for device in devices if device.process_index == rank] for rank in ranks]
+    if len({len(row) for row in rows}) > 1:
+        raise ValueError(
+            "With shard_weights and a local strategy each process is one replica, but the "
+            f"processes have {[len(row) for row in rows]} devices. Give each equally many."
+        )
+    return Mesh(np.array(rows), (REPLICA_AXIS, SHARD_AXIS))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -109,12 +122,12 @@ class Setup:
                 f"shard_optimizer cannot work with {type(self.strategy).__name__}, under which "
                 "each replica has its own optimizer state. Use GradAllReduce or PowerSGD."
             )
-        if self.whole_option and not self.is_exact:
+        if self.whole_option and not (self.is_exact or self.has_wide_replicas):
             raise ValueError(
                 f"{self.whole_option} cannot work with {self.strategy}, which needs each "
                 "replica's own gradient of whole weights. Use GradAllReduce()."
             )
-        if self.whole_option and self.batch_view == "per_replica":
+        if self.whole_option and self.batch_view == "per_replica" and not self.has_wide_replicas:
             raise ValueError(
                 f"{self.whole_option} cannot work with batch_view='per_replica', since XLA then "
                 "divides a step on the whole batch among the devices. Leave out one of the two."
@@ -123,6 +136,8 @@ class Setup:
     @functools.cached_property
     def mesh(self) -> Mesh:
         """Where the state lies."""
+        if self.has_wide_replicas:
+            return _by_process(self.replicas.devices)
         return self.replicas.mesh if self.given_mesh is None else _auto(self.given_mesh)
 
     @functools.cached_property
@@ -137,8 +152,20 @@ class Setup:
 
     @property
     def batch_axes(self) -> tuple[str, ...]:
+        if self.has_wide_replicas and self.given_batch_axes in (None, REPLICA_AXIS):
+            return self.mesh.axis_names
         axes = self.mesh.axis_names[:1] if self.given_batch_axes is None else self.given_batch_axes
         return (axes,) if isinstance(axes, str) else tuple(axes)
+
+    @property
+    def has_wide_replicas(self) -> bool:
+        """Whether each process is one replica, whose weights are split over its devices."""
+        is_ours = self.given_mesh is None and self.batch_view != "whole"
+        return bool(self.shard_weights) and self.strategy.local and is_ours
+
+    @property
+    def replica_count(self) -> int:
+        return self.mesh.shape[REPLICA_AXIS] if self.has_wide_replicas else self.mesh.size
 
     @property
     def is_exact(self) -> bool:

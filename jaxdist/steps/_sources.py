@@ -117,7 +117,7 @@ def given_buffers(layout: Layout, arrays: Mapping[str, Any]) -> dict[Buffer, jax
         for buffer in (by_host[i] for i in members):
             joined = buffer.join(host, layout.mesh.size, np)
             if buffer.placement is Placement.PER_REPLICA:
-                joined = np.broadcast_to(joined, (layout.mesh.size, *joined.shape))
+                joined = np.broadcast_to(joined, (layout.replicas, *joined.shape))
             placed[buffer] = placement.place(joined, layout.sharding(buffer.spec))
     return {buffer: array for buffer, array in placed.items() if array is not None}
 

@@ -1,14 +1,15 @@
 """The training state."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxdist import placement
-from jaxdist.placement import SPLIT, WHOLE
 from jaxdist.steps.packing import MODEL, OPTIMIZER, STRATEGY, Buffer, Layout, Packer, Placement
 
 
@@ -54,7 +55,7 @@ class TrainState:
         return (
             f"TrainState(step={'?' if self._step is None else self._step}, "
             f"trained={weights:,} numbers in {len(layout.trained)} weights, "
-            f"replicas={layout.mesh.size}{', donated' * is_donated})"
+            f"replicas={layout.replicas}{', donated' * is_donated})"
         )
 
 
@@ -104,7 +105,7 @@ def one_copy(layout: Layout, buffer: Buffer, stored: jax.Array) -> jax.Array:
     """Drops the replica axis of a buffer in which all replicas are equal. It sends nothing."""
     if buffer.placement is not Placement.PER_REPLICA:
         return stored
-    return placement.on_replicas(lambda x: x[0], layout.mesh, SPLIT, WHOLE)(stored)
+    return placement.on_replicas(lambda x: x[0], layout.mesh, buffer.spec, buffer.partition)(stored)
 
 
 def global_values(layout: Layout, buffers: Sequence[jax.Array]) -> dict[str, jax.Array]:
@@ -128,6 +129,8 @@ def read(state: TrainState, prefix: str, gather: bool = False) -> dict[str, Any]
         name = buffer.entries[0].name
         if not name.startswith(prefix):
             continue
+        if buffer.partition and layout.has_wide_replicas:
+            stored, buffer = _own_replica(layout, buffer, stored)
         if buffer.is_evenly_split and not gather:
             arrays[name] = copied(stored)
             continue
@@ -144,6 +147,14 @@ def read(state: TrainState, prefix: str, gather: bool = False) -> dict[str, Any]
         pieces = {name: np.asarray(x) for name, x in buffer.split(host).items()}
         arrays.update(pieces if gather else jax.device_put(pieces))
     return {name: layout.entries[name].typed(array) for name, array in arrays.items()}
+
+
+def _own_replica(layout: Layout, buffer: Buffer, stored: jax.Array) -> tuple[jax.Array, Buffer]:
+    """Returns the sharded array of the replica that this process is."""
+    shards = [s.data.reshape(s.data.shape[1:]) for s in stored.addressable_shards]
+    sharding = NamedSharding(layout.mesh.local_mesh, buffer.partition)
+    own = jax.make_array_from_single_device_arrays(stored.shape[1:], sharding, shards)
+    return own, dataclasses.replace(buffer, placement=Placement.PARTITIONED)
 
 
 def copied(array: jax.Array) -> jax.Array:

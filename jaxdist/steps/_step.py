@@ -83,6 +83,7 @@ class Step:
             also takes the batch's number, and returns the sums of the loss and the metrics.
         deal: Says which of a batch's rows go to which device.
         table: Gives, for a deal, the array that tells `fn` which rows are real.
+        without_syncs: If there is one, it runs in place of `fn`, and a `Courier` does the rest.
     """
 
     task: Task
@@ -92,20 +93,29 @@ class Step:
     fn: Callable[..., Any]
     deal: Callable[[Rows], Deal]
     table: Callable[[Deal], Any]
+    without_syncs: Callable[..., Any] | None = None
 
     @functools.cached_property
     def call(self) -> Call:
+        return self._call(self.without_syncs or self.fn)
+
+    def trace(self, *args: Any) -> Any:
+        """Returns JAX's `Traced` of `fn`, with all that a step sends."""
+        return (self._call(self.fn) if self.without_syncs else self.call).trace(*args)
+
+    def _call(self, fn: Callable[..., Any]) -> Call:
         setup, layout = self.task.setup, self.task.layout
         tuning: Any = "buckets" if self.view == "per_replica" else "plain"
         tuning = "sharded" if layout.partitions else tuning
         whole = layout.sharding(WHOLE)
         if not self.task.training:
-            return Call("an evaluation step", layout.mesh, self.fn, tuning, out_shardings=whole)
-        shardings = (layout.sharding(SPLIT) if setup.strategy.local else whole, layout.shardings)
+            return Call("an evaluation step", layout.mesh, fn, tuning, out_shardings=whole)
+        by_device = NamedSharding(setup.row_mesh, SPLIT)
+        shardings = (by_device if setup.strategy.local else whole, layout.shardings)
         return Call(
             "a training step",
             layout.mesh,
-            self.fn,
+            fn,
             tuning,
             out_shardings=shardings,
             donate_argnums=(0,) if setup.donate else (),
@@ -144,10 +154,10 @@ class Step:
             figures = jax.tree.map(lambda x: x.astype(jnp.float32).mean(axis=0), report.details)
             return Report(self.summary.finish(sums), Details.of(figures, sums))
 
-        return Call("the metrics", self.task.layout.mesh.local_mesh, finish)
+        return Call("the metrics", self.task.setup.row_mesh.local_mesh, finish)
 
     def _own_rows(self, array: jax.Array) -> jax.Array:
         shards = [shard.data for shard in array.addressable_shards]
-        sharding = NamedSharding(self.task.layout.mesh.local_mesh, SPLIT)
+        sharding = NamedSharding(self.task.setup.row_mesh.local_mesh, SPLIT)
         shape = (len(shards), *array.shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)

@@ -92,6 +92,6 @@ def _table_mean(
 ) -> jax.Array:
     def sparse() -> jax.Array:
         with exchange._ledger.bucket([name]):
-            return _wire.sparse_mean(grad, min(limit, len(grad)), exchange.axis_name)
+            return _wire.sparse_mean(grad, min(limit, len(grad)), exchange._axis)
 
     return exchange.when(overflowed, lambda: exchange.mean({name: grad})[0][name], sparse, rate=0)

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
 from jaxdist._compat import tracing
 from jaxdist.sync import _buckets, _settings, _wire
+from jaxdist.sync._axis import Axis
 
 Arrays = dict[str, jax.Array]
 T = TypeVar("T")
@@ -62,6 +64,12 @@ class Exchange:
     learning_rate: jax.Array | None = None
     _backward_order: Sequence[str] = ()
     _ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    _mesh: Mesh | None = None  # As for `Axis`.
+    _has_courier: bool = False  # Whether delayed syncs are carried outside of the step.
+
+    @property
+    def _axis(self) -> Axis:
+        return Axis(self.axis_name, self._mesh)
 
     @property
     def size(self) -> int:
@@ -114,9 +122,9 @@ class Exchange:
                 if load and _narrows(load[0], wire_dtype):
                     parts = [load, extra] if extra else [load]
                     dtypes = [wire_dtype, *(array.dtype for array in extra[:1])]
-                    results = _wire.narrow_mean(parts, dtypes, self.axis_name)
+                    results = _wire.narrow_mean(parts, dtypes, self._axis)
                 else:
-                    results = _wire.mean(load + extra, self.axis_name)
+                    results = _wire.mean(load + extra, self._axis)
             means.update(zip(members, results, strict=False))
             rider_means.update(zip(passengers, results[len(members) :], strict=True))
         return means, rider_means

@@ -1,7 +1,7 @@
 """Local SGD: replicas step alone and average their weights now and then."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxdist.sync import _settings
 from jaxdist.sync._exchange import Arrays, Exchange
 from jaxdist.sync._state import HookResult, StrategyState
 from jaxdist.sync._strategy import Strategy
+from jaxdist.sync._stream import Stream
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -20,7 +21,11 @@ class LocalSGD(Strategy):
     Attributes:
         period: The steps from one sync to the next.
         warmup_steps: So many first steps each end in a sync. With 2 and a period of 3, steps
-            1, 2, 5, 8 and so on do.
+            1, 2, 5, 8 and so on do. A sync in the warm-up is whole, exact and without delay.
+        wire_dtype: "bfloat16", "float16", "int8" or "int4" sends, in that type, how far the
+            weights have moved. What the last two round away is sent with the next sync.
+        fragments: The weights are cut into so many parts that sync in turn, each once a period.
+        delay: A sync travels while so many more steps run. It is less than `period`.
     """
 
     local: ClassVar[bool] = True
@@ -28,14 +33,36 @@ class LocalSGD(Strategy):
     period: int = 1
     _: dataclasses.KW_ONLY
     warmup_steps: int = 0
+    wire_dtype: Any = None
+    fragments: int = 1
+    delay: int = 0
 
     def __post_init__(self) -> None:
-        _settings.count("period", self.period, 1)
+        _settings.schedule(self.period, self.fragments, self.delay)
         _settings.count("warmup_steps", self.warmup_steps, 0)
+        object.__setattr__(self, "wire_dtype", _settings.wire_dtype(self.wire_dtype, scaled=True))
+
+    @property
+    def _stream(self) -> Stream | None:
+        if self.wire_dtype is None and self.fragments == 1 and not self.delay:
+            return None  # A plain mean needs no anchor.
+        return Stream(
+            period=self.period,
+            fragments=self.fragments,
+            delay=self.delay,
+            wire_dtype=self.wire_dtype,
+            outer=lambda sync: optax.sgd(1.0),
+            warmup_steps=self.warmup_steps,
+        )
+
+    def init(self, params: Arrays) -> StrategyState:
+        return self._stream.init(params) if self._stream else StrategyState()
 
     def sync_parameters(
         self, params: Arrays, riders: Arrays, state: StrategyState, exchange: Exchange
     ) -> HookResult:
+        if self._stream:
+            return self._stream.sync(params, riders, state, exchange)
         elapsed = exchange.step - self.warmup_steps
         return exchange.when(
             (elapsed <= 0) | (elapsed % self.period == 0),

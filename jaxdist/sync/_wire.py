@@ -1,14 +1,14 @@
 """The collectives that average one bucket."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._compat import tracing
+from jaxdist.sync._axis import Axis
 
 
 def flatten(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -30,29 +30,23 @@ def widen(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
 
 
-def gather(array: jax.Array, axis_name: Hashable) -> jax.Array:
-    """Stacks all replicas' arrays; where variance is checked, the result is typed as shared."""
-    to = "invarying" if tracing.checks_variance(axis_name) else "varying"
-    return lax.all_gather(array, axis_name, to=to)
-
-
-def mean(arrays: Sequence[jax.Array], axis_name: Hashable) -> list[jax.Array]:
+def mean(arrays: Sequence[jax.Array], axis: Axis) -> list[jax.Array]:
     """Averages arrays of one dtype with one `psum`."""
-    flat, size = flatten(arrays), lax.axis_size(axis_name)
+    flat, size = flatten(arrays), axis.size
     if flat.dtype == jnp.float16:  # Its sum overflows easily.
-        return unflatten(lax.psum(flat / size, axis_name), arrays)
-    return unflatten(lax.psum(flat, axis_name) / size, arrays)
+        return unflatten(axis.sum(flat / size), arrays)
+    return unflatten(axis.sum(flat) / size, arrays)
 
 
 def narrow_mean(
-    parts: Sequence[Sequence[jax.Array]], dtypes: Sequence[Any], axis_name: Hashable
+    parts: Sequence[Sequence[jax.Array]], dtypes: Sequence[Any], axis: Axis
 ) -> list[jax.Array]:
     """Averages each part, sent in its dtype but summed in 32 bits or more, with two messages.
 
     Each replica sums one slice and passes the result on. Values travel as raw bits, because
     XLA's CPU compiler would widen a collective of 16-bit floats.
     """
-    size = lax.axis_size(axis_name)
+    size = axis.size
 
     def to_bits(values: jax.Array, dtype: Any) -> jax.Array:
         return values.astype(dtype).view(jnp.uint16)
@@ -66,9 +60,9 @@ def narrow_mean(
     def from_bits(bits: jax.Array) -> list[jax.Array]:
         return [p.view(d) for p, d in zip(lax.split(bits, widths, 1), dtypes, strict=True)]
 
-    received = from_bits(lax.all_to_all(lax.concatenate(slices, 1), axis_name, 0, 0))
+    received = from_bits(axis.all_to_all(lax.concatenate(slices, 1)))
     means = [to_bits(widen(piece).mean(axis=0), piece.dtype) for piece in received]
-    results = from_bits(gather(lax.concatenate(means, 0), axis_name))
+    results = from_bits(axis.gather(lax.concatenate(means, 0)))
     return [
         array
         for part, result in zip(parts, results, strict=True)
@@ -80,14 +74,14 @@ def touched_rows(array: jax.Array) -> jax.Array:
     return (array != 0).reshape(len(array), -1).any(axis=1)
 
 
-def sparse_mean(array: jax.Array, max_rows: int, axis_name: Hashable) -> jax.Array:
+def sparse_mean(array: jax.Array, max_rows: int, axis: Axis) -> jax.Array:
     """Averages an array with at most `max_rows` nonzero rows by sending just those rows."""
     table = array.reshape(len(array), -1)
     # Unused slots point past the end, where reads give zeros and writes are dropped.
     (index,) = jnp.nonzero(touched_rows(array), size=max_rows, fill_value=len(table))
     rows = table.at[index].get(mode="fill", fill_value=0)
     pairs = jnp.hstack([index.astype(jnp.int32)[:, None].view(jnp.uint16), rows.view(jnp.uint16)])
-    everyone = gather(pairs, axis_name)
+    everyone = axis.gather(pairs)
     indices = everyone[..., :2].view(jnp.int32)[..., 0]
     shares = widen(everyone[..., 2:].view(array.dtype)) / len(everyone)
 

@@ -1,6 +1,7 @@
 """The data-parallel trainer, with its reports and checks."""
 
 from jaxdist.training._checks import Findings, check_drift, check_equivalence
+from jaxdist.training._choosing import choose_strategy, weigh_strategies
 from jaxdist.training._explanation import Explanation, Memory
 from jaxdist.training._traffic import Bucket, Traffic
 from jaxdist.training._trainer import DataParallel
@@ -14,4 +15,6 @@ __all__ = [
     "Traffic",
     "check_drift",
     "check_equivalence",
+    "choose_strategy",
+    "weigh_strategies",
 ]

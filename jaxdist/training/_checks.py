@@ -81,11 +81,13 @@ def check_equivalence(
         kept = {"trainable": setup.trainable, "compute_dtype": setup.compute_dtype}
         return DataParallel(setup.loss_fn, optax.sgd(1.0), **kept, **settings)
 
+    # Where a process is one replica, one of its devices stands for it.
+    replicas = list(setup.mesh.devices[:, 0]) if setup.has_wide_replicas else setup.replicas
     many = probe(
-        replicas=None if setup.given_mesh else setup.replicas,
+        replicas=None if setup.given_mesh else replicas,
         mesh=setup.given_mesh,
         batch_axes=setup.given_batch_axes,
-        shard_weights=setup.shard_weights,
+        shard_weights=False if setup.has_wide_replicas else setup.shard_weights,
         micro_batches=setup.micro_batches,
         batch_view=setup.batch_view if setup.is_exact else "per_replica",
     )
@@ -94,7 +96,7 @@ def check_equivalence(
     model = many.model(state, gather=True)  # Rank 0's.
     batch = Rows(batch, setup.row_mesh).batch
     batch = jax.tree.map(lambda x: x if is_key(x) else placement.fetch(x, setup.mesh), batch)
-    rows = Rows(batch, setup.row_mesh)
+    rows = Rows(batch, many._setup.row_mesh)
     step = many._steps(state, rows).peek(rows)
 
     def stepped(trainer: DataParallel, state: TrainState) -> dict[str, np.ndarray]:
@@ -111,7 +113,7 @@ def check_equivalence(
     if "mix rows" in step.reason:
         causes += [f"{step.reason}."] * (step.view == "per_replica")
         causes += [_MICRO_BATCHES] * (setup.micro_batches > 1)
-    subject = f"{setup.replicas.size} replicas and one device"
+    subject = f"{setup.replica_count} replicas and one device"
     return Findings(subject, differences, tuple(causes or [_ROUNDING]) if differences else ())
 
 
@@ -165,5 +167,5 @@ def check_drift(state: TrainState) -> Findings:
         else "A strategy returned gradients or shared state that it had not averaged, the "
         "processes' optimizers differ, or a device is faulty."
     )
-    subject = f"The {state._layout.mesh.size} replicas"
+    subject = f"The {state._layout.replicas} replicas"
     return Findings(subject, differences, (cause,) if differences else ())

@@ -93,12 +93,12 @@ def measure(step: Step, buffers: Sequence[jax.Array], rows: Rows) -> Traffic:
     if setup.mesh.size > 1 and step.view == "whole":
         found = hlo.collectives(step.call.compile(*args).as_text(), setup.mesh.size)
         buckets = (Bucket((), (c.kind,), _sent(*c[:3]), c.times) for c in found)
-    elif setup.mesh.size > 1:
-        buckets = _traced_buckets(step.call.trace(*args), setup.mesh)
-    return Traffic(repr(setup.strategy), setup.mesh.size, tuple(buckets))
+    elif setup.replica_count > 1:
+        buckets = _traced_buckets(step.trace(*args), setup.mesh, setup.replica_count)
+    return Traffic(repr(setup.strategy), setup.replica_count, tuple(buckets))
 
 
-def _traced_buckets(traced: Any, mesh: Mesh) -> Iterable[Bucket]:
+def _traced_buckets(traced: Any, mesh: Mesh, replicas: int) -> Iterable[Bucket]:
     """Reads the collectives that the per-replica program spells out."""
     noted = dict(traced.out_info[0].buckets)
     buckets: dict[Any, Bucket] = {}
@@ -108,6 +108,6 @@ def _traced_buckets(traced: Any, mesh: Mesh) -> Iterable[Bucket]:
         known = buckets.get(key, Bucket(names, (), 0, rate * times))
         is_widened = mesh.devices.flat[0].platform == "cpu" and operand.dtype == jnp.bfloat16
         nbytes = operand.size * (4 if is_widened else operand.dtype.itemsize)
-        total = known.nbytes + _sent(kind, nbytes, mesh.size)
+        total = known.nbytes + _sent(kind, nbytes * mesh.size / replicas, replicas)
         buckets[key] = Bucket(names, (*known.collectives, kind), total, known.rate)
     return buckets.values()

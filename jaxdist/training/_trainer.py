@@ -65,7 +65,8 @@ class DataParallel:
             "whole" is always the whole batch, and "per_replica" always one replica's rows.
         shard_weights: True splits each large weight, its gradient and its optimizer state over
             the devices that split the batch. A function of a weight's name and its
-            `ShapeDtypeStruct` returns a `PartitionSpec` for it instead.
+            `ShapeDtypeStruct` returns a `PartitionSpec` for it instead. Under a local strategy,
+            each process's devices then form one replica.
         mesh: Your own mesh, in place of `replicas`. Shardings and flax annotations on it are kept.
         batch_axes: The axes of `mesh` that split the rows. By default the first.
         compute_dtype: The type that the weights have in `loss_fn`, such as "bfloat16". The stored
@@ -123,6 +124,7 @@ class DataParallel:
         self._by_function: Callable[[Any], dict[Hashable, Any]] = functools.lru_cache(32)(
             lambda fn: {}
         )
+        self._courier = functools.cache(functools.partial(steps.Courier, self._setup))
         self._in_flight: collections.deque[jax.Array] = collections.deque()
         self._spare_rows: list[Rows] = []
         self._has_warned = False
@@ -182,8 +184,12 @@ class DataParallel:
         buffers, rows, number = live_buffers(state), self._rows(batch), state.step + 1
         known = self._steps(state, rows)
         step = known.take(rows)
+        checksum = rows.checksum(state._checksum) if rows.mesh.is_multi_process else 0
         try:
             report, buffers = step.train(buffers, rows)
+            new = TrainState(known.task.layout, buffers, number, checksum)
+            if step.without_syncs:
+                new = self._courier(step.task.layout).serve(state, new)
             self._in_flight.append(report.metrics["loss"])
             while len(self._in_flight) > step.call.max_in_flight:
                 if not (oldest := self._in_flight.popleft()).is_deleted():
@@ -191,11 +197,9 @@ class DataParallel:
         except jax.errors.JaxRuntimeError as error:
             _explanation.raise_if_out_of_memory(error, step, state)
             raise
-        checksum = rows.checksum(state._checksum) if rows.mesh.is_multi_process else 0
-        state = TrainState(known.task.layout, buffers, number, checksum)
         if checksum and number % _STEPS_BETWEEN_COMPARISONS == 0:
-            cluster.require_same("the steps so far", steps.history(state))
-        return state, report.metrics, report.details
+            cluster.require_same("the steps so far", steps.history(new))
+        return new, report.metrics, report.details
 
     def prepare(self, state: TrainState, batch: Any) -> None:
         """Registers this batch size. Later, smaller batches are padded to it where that is exact.
@@ -220,7 +224,7 @@ class DataParallel:
             loss_fn: By default the trainer's. Each new function is compiled anew.
         """
         steps.require_loss_fn(loss_fn or self._setup.loss_fn)
-        state = self.synchronize(state)
+        state = self._mean_model(state)
         task = Task(self._setup, self._own_layout(state), training=False, loss_fn=loss_fn)
         known = self._by_function(loss_fn)
 
@@ -241,7 +245,7 @@ class DataParallel:
             batches: Batches as for `evaluate`. The rows of a local batch come in order of rank.
             fn: Returns an array with the rows on its first axis, or a pytree of such.
         """
-        state = self.synchronize(state)
+        state = self._mean_model(state)
         task = Task(self._setup, self._own_layout(state), training=False)
         known, buffers = self._by_function(fn), placed_buffers(state)
         return _evaluation.predict(task, fn, known, buffers, self._all_rows(batches))
@@ -249,7 +253,7 @@ class DataParallel:
     def synchronize(self, state: TrainState) -> TrainState:
         """Gives every replica the mean model. Only under a local strategy do they differ."""
         live_buffers(state)
-        return steps.averaged(state) if self.strategy.local else state
+        return steps.averaged(state, for_training=True) if self.strategy.local else state
 
     def model(self, state: TrainState, gather: bool = False) -> Any:
         """Returns a copy of the model, of the kind that `init` was given.
@@ -260,7 +264,7 @@ class DataParallel:
             gather: If True, which every process must pass, all weights come whole to the host,
                 and under a local strategy they are the mean of all replicas.
         """
-        arrays = steps.read(self.synchronize(state) if gather else state, MODEL, gather)
+        arrays = steps.read(self._mean_model(state) if gather else state, MODEL, gather)
         return state._layout.skeleton.merge(under(MODEL, arrays))
 
     def with_model(self, state: TrainState, model: Any) -> TrainState:
@@ -350,6 +354,10 @@ class DataParallel:
     @property
     def _rows_at_once(self) -> int:
         return self.replicas.size * self._setup.micro_batches
+
+    def _mean_model(self, state: TrainState) -> TrainState:
+        live_buffers(state)
+        return steps.averaged(state) if self.strategy.local else state
 
     def _named_step(self, state: TrainState, batch: Any, **options: Any) -> Any:
         rows, task = self._rows(batch), Task(self._setup, self._own_layout(state), **options)

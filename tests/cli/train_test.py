@@ -252,6 +252,23 @@ class FlagFilesTest(parameterized.TestCase):
             jaxdist.LocalSGD(3, warmup_steps=2),
         )
         flags = ["--strategy=diloco", "--outer_learning_rate=0.5", "--outer_momentum=0.2"]
-        outer = self.strategy(*flags).outer
-        update, _ = outer.update(np.float32(1), outer.init(np.float32(0)))
-        self.assertAlmostEqual(float(update), -0.5 * (1 + 0.2), places=6)
+        self.assertEqual(
+            self.strategy(*flags, "--fragments=2", "--delay=3", "--wire_dtype=int4"),
+            jaxdist.DiLoCo(
+                25,
+                outer_learning_rate=0.5,
+                outer_momentum=0.2,
+                fragments=2,
+                delay=3,
+                wire_dtype="int4",
+            ),
+        )
+
+    @parameterized.parameters(
+        jaxdist.GradAllReduce(),
+        jaxdist.GradAllReduce(wire_dtype="bfloat16"),
+        jaxdist.DiLoCo(12, fragments=4, delay=3, wire_dtype="int4"),
+    )
+    def test_a_chosen_strategy_is_stored_whole(self, strategy):
+        stored = json.loads(json.dumps({"seed": 0, **_strategy_flags.describe(strategy)}))
+        self.assertEqual(_strategy_flags.build(_strategy_flags.among(stored), None), strategy)

@@ -168,17 +168,18 @@ class LocalStrategiesTest(parameterized.TestCase):
         models.assert_close((trainer.model(state), losses), oracle)
 
     def test_diloco_outer_step(self):
-        trainer = make(jaxdist.DiLoCo(1), lambda p, x, key: p * x, optax.sgd(1.0), replicas=2)
+        strategy = jaxdist.DiLoCo(1, outer=optax.sgd(0.7, momentum=0.9, nesterov=True))
+        trainer = make(strategy, lambda p, x, key: p * x, optax.sgd(1.0), replicas=2)
         state, _ = models.train(trainer, 1.0, [np.array([0.2, 0.4])])
         models.assert_close(trainer.model(state), 0.601)
 
     def test_between_syncs(self):
-        def loss_fn(model, x, key):
-            return jaxdist.Loss(model["w"] ** 2 * x, model={**model, "last": x[0]})
+        def loss_fn(model, x, key, *, train):
+            changed = {**model, "last": x[0]} if train else None
+            return jaxdist.Loss(model["w"] ** 2 * x, model=changed)
 
-        trainer = jaxdist.DataParallel(
-            loss_fn, optax.sgd(0.5), jaxdist.LocalSGD(2), replicas=2, trainable=lambda n: n == "w"
-        )
+        options = {"replicas": 2, "trainable": lambda n: n == "w", "batch_view": "per_replica"}
+        trainer = jaxdist.DataParallel(loss_fn, optax.sgd(0.5), jaxdist.LocalSGD(2), **options)
         rows = np.array([0.0, 1.0])
         state, _ = models.train(trainer, {"w": 1.0, "last": 0.0}, [rows])
         self.assertCountEqual(jaxdist.check_drift(state).differences, ["w", "last"])
@@ -206,11 +207,13 @@ class LocalStrategiesTest(parameterized.TestCase):
     )
     def test_adaptive_period(self, loss, schedule, syncs):
         def loss_fn(model, x, key):
-            return jaxdist.Loss(x[:, 0], model={"replica": x[0, 1]})
+            return jaxdist.Loss(x[:, 0], model={**model, "replica": x[0, 1]})
 
         injected = optax.inject_hyperparams(optax.sgd)(schedule)
-        trainer = make(jaxdist.AdaptiveLocalSGD(max_period=5), loss_fn, injected, replicas=2)
-        state, seen = trainer.init({"replica": 0.0}), []
+        strategy = jaxdist.AdaptiveLocalSGD(max_period=5)
+        options = {"replicas": 2, "trainable": lambda n: n == "w", "batch_view": "per_replica"}
+        trainer = jaxdist.DataParallel(loss_fn, injected, strategy, **options)
+        state, seen = trainer.init({"replica": 0.0, "w": 0.0}), []
         for t in range(1, 10):
             state, _ = trainer.step(state, np.array([[loss(t), 0.0], [loss(t), 1.0]]))
             seen += [t] * jaxdist.check_drift(state).ok
@@ -318,7 +321,7 @@ class SettingsTest(parameterized.TestCase):
             def reduce_gradients(self, grads, riders, state, exchange):
                 return jax.lax.pmean(grads, exchange.axis_name), riders, state
 
-        with self.assertRaisesRegex(ValueError, "Careless.reduce_gradients did not average"):
+        with self.assertRaisesRegex(ValueError, "Careless.reduce_gradients must also average"):
             models.train(make(Careless()), models.mlp(), BATCHES)
 
 

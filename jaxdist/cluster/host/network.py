@@ -127,6 +127,14 @@ def _interfaces() -> dict[str, str]:
     }
 
 
+def address_on(interface: str) -> str:
+    """Returns an IP address of this host on an interface: IPv4 if it has one."""
+    found = [ip for ip, name in _interfaces().items() if name == interface and "%" not in ip]
+    if not found:
+        raise OSError(f"The interface {interface!r} is down, or has no address. Choose another.")
+    return min(found, key=lambda ip: ":" in ip)
+
+
 def _outward_address(coordinator: str, family: socket.AddressFamily, interface: str | None) -> str:
     """Returns this host's address on `interface`, or its only one, where peers must be coming."""
     found = {

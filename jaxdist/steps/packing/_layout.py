@@ -18,8 +18,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdist import _names
-from jaxdist.placement import SPLIT, WHOLE, is_key, raw
+from jaxdist.placement import WHOLE, is_key, raw
 from jaxdist.replicas import REPLICA_AXIS
+from jaxdist.steps._setup import SHARD_AXIS
 
 # The prefixes of a state's names. Checkpoints store these names.
 MODEL = "model/"
@@ -89,12 +90,12 @@ class Buffer:
     @property
     def spec(self) -> PartitionSpec:
         is_split = self.placement in (Placement.PER_REPLICA, Placement.SHARDED)
-        return SPLIT if is_split else self.partition
+        return PartitionSpec(REPLICA_AXIS, *self.partition) if is_split else self.partition
 
     def split(self, stored: Any) -> dict[str, Any]:
         """Cuts a NumPy or JAX array into its entries. They keep any leading axis."""
         if self.padding:
-            stored = stored[tuple(map(slice, self.entries[0].shape))]
+            stored = stored[(..., *map(slice, self.entries[0].shape))]
         if not self.is_flat:
             return {self.entries[0].name: stored}
         arrays, start = {}, 0
@@ -108,7 +109,8 @@ class Buffer:
         """Undoes `split`, with `xp` either NumPy or `jax.numpy`."""
         first = self.entries[0]
         if self.padding:
-            return xp.pad(arrays[first.name], [(0, size) for size in self.padding])
+            sizes = (0,) * (arrays[first.name].ndim - len(first.shape)) + self.padding
+            return xp.pad(arrays[first.name], [(0, size) for size in sizes])
         if not self.is_flat:
             return arrays[first.name]
         lead = arrays[first.name].shape[: arrays[first.name].ndim - len(first.shape)]
@@ -164,8 +166,16 @@ class Layout:
     @functools.cached_property
     def partitions(self) -> dict[str, PartitionSpec]:
         """The specs of the arrays that are partitioned."""
-        buffers = (b for b in self.buffers if b.placement is Placement.PARTITIONED)
-        return {buffer.entries[0].name: buffer.partition for buffer in buffers}
+        return {b.entries[0].name: b.partition for b in self.buffers if b.partition}
+
+    @property
+    def has_wide_replicas(self) -> bool:
+        """As for `Setup`. A per-replica buffer may then also have a partition."""
+        return self.mesh.axis_names == (REPLICA_AXIS, SHARD_AXIS)
+
+    @property
+    def replicas(self) -> int:
+        return self.mesh.shape[REPLICA_AXIS] if self.has_wide_replicas else self.mesh.size
 
     @functools.cached_property
     def _movable(self) -> dict[int, NamedSharding]:

@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdist import _names
 from jaxdist.placement import WHOLE, is_key
-from jaxdist.steps._setup import Setup
+from jaxdist.replicas import REPLICA_AXIS
+from jaxdist.steps._setup import SHARD_AXIS, Setup
 
 # Gathering an array takes a message, which costs more than a smaller one's memory is worth.
 _LEAST_SPLIT = 2**13
@@ -40,7 +41,8 @@ def padding(shape: tuple[int, ...], partition: PartitionSpec, mesh: Mesh) -> tup
 def split_further(setup: Setup, spec: Any, partition: PartitionSpec = WHOLE) -> PartitionSpec:
     """Splits a large array also over the devices that split the batch."""
     axes = axes_of(partition, len(spec.shape))
-    unused = tuple(axis for axis in setup.batch_axes if not any(axis in used for used in axes))
+    within = (SHARD_AXIS,) if setup.has_wide_replicas else setup.batch_axes
+    unused = tuple(axis for axis in within if not any(axis in used for used in axes))
     if spec.size < _LEAST_SPLIT or is_key(spec) or _ways(setup.mesh, unused) == 1:
         return partition
 
@@ -77,6 +79,9 @@ def weight_partition(setup: Setup, name: str, spec: Any, carried: PartitionSpec)
     if is_key(spec):
         return WHOLE
     chosen = setup.shard_weights(name, spec) if callable(setup.shard_weights) else None
+    if setup.has_wide_replicas and isinstance(chosen, PartitionSpec):
+        renamed = jax.tree.map(lambda a: SHARD_AXIS if a == REPLICA_AXIS else a, tuple(chosen))
+        chosen = PartitionSpec(*renamed)
     partition = _fitted(name, spec.shape, carried if chosen is None else chosen, setup.mesh)
     return split_further(setup, spec, partition) if setup.shard_weights is True else partition
 

@@ -65,7 +65,7 @@ def plan_layout(
         pack: If False, arrays share a buffer only if the optimizer is sharded.
     """
     params = {name: model[name] for name in trained_names(setup.trainable, skeleton, model)}
-    update = Update(setup.optimizer, skeleton, params, setup.replicas.size)
+    update = Update(setup.optimizer, skeleton, params, setup.replica_count)
     specs = {
         "step": jax.ShapeDtypeStruct((), jnp.int32),
         "seed": jax.eval_shape(seed_key, 0),
@@ -83,10 +83,11 @@ def plan_layout(
 
     def buffer(names: list[str], sharded: bool = False) -> Buffer:
         members = tuple(entries.pop(name) for name in names)
-        if partition := split.get(names[0]):
-            extra = padding(members[0].shape, partition, setup.mesh)
-            return Buffer(members, Placement.PARTITIONED, partition, extra)
         placement = Placement.PER_REPLICA if names[0].startswith(own) else Placement.SHARED
+        if partition := split.get(names[0]):
+            placement = placement if names[0].startswith(own) else Placement.PARTITIONED
+            extra = padding(members[0].shape, partition, setup.mesh)
+            return Buffer(members, placement, partition, extra)
         return Buffer(members, Placement.SHARDED if sharded else placement)
 
     shard = setup.shard_optimizer and setup.replicas.size > 1 and not is_global
@@ -160,7 +161,7 @@ def _state_partitions(
     if setup.shard_weights is True or setup.shard_optimizer:
         for name in (name for name in specs if name.startswith(OPTIMIZER)):
             split[name] = split_further(setup, specs[name], split.get(name, WHOLE))
-    return split
+    return split | {n: split_further(setup, specs[n]) for n in specs if n.startswith(STRATEGY)}
 
 
 def _group(update: Update, params: Mapping[str, Any], shard: bool) -> Iterator[list[str]]:

@@ -11,8 +11,9 @@ from jaxdist.losses import Sums, safe_divide
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps._apply import Updater
 from jaxdist.steps._loss_trace import Arrays, LossTrace
+from jaxdist.steps._setup import Setup
 from jaxdist.steps._step import Buckets
-from jaxdist.steps.packing import MODEL, STRATEGY, strategy_leaves
+from jaxdist.steps.packing import MODEL, STRATEGY, Layout, strategy_leaves
 from jaxdist.sync import Exchange, StrategyState
 
 Result = tuple[Arrays, Arrays, StrategyState]
@@ -29,16 +30,14 @@ class Hooks:
     @classmethod
     def of(cls, updater: Updater, trace: LossTrace, sums: Sums, counts: jax.Array) -> "Hooks":
         task, values = updater.task, updater.values
-        params = {name: values[MODEL + name] for name in task.layout.trained}
-        state = _names.refill(jax.eval_shape(task.setup.strategy.init, params), values, STRATEGY)
         own = safe_divide(sums["loss"]["total"], sums["loss"]["weight"])
-        exchange = Exchange(
-            axis_name=REPLICA_AXIS,
-            step=values["step"] + 1,
+        exchange = dataclasses.replace(
+            exchange_at(task.layout, values["step"] + 1),
             loss=own * share_of_rows(counts).astype(own.dtype),
             learning_rate=updater.learning_rate(values),
             _backward_order=_backward_order(trace, task.layout.skeleton.names),
         )
+        state = strategy_state(task.setup, task.layout, values)
         return cls(updater, exchange, state)
 
     @property
@@ -50,11 +49,13 @@ class Hooks:
         return self._call("reduce_gradients", ordered, riders, self.state, self.exchange)
 
     def sync_parameters(
-        self, values: Arrays, riders: Arrays, state: StrategyState
+        self, values: Arrays, riders: Arrays, state: StrategyState, has_courier: bool = False
     ) -> tuple[Arrays, Arrays]:
         """Returns the values with the strategy's weights and state, and the riders."""
         exchange = dataclasses.replace(
-            self.exchange, learning_rate=self.updater.learning_rate(values)
+            self.exchange,
+            learning_rate=self.updater.learning_rate(values),
+            _has_courier=has_courier,
         )
         params = {name: values[MODEL + name] for name in self.updater.task.layout.trained}
         params, riders, state = self._call("sync_parameters", params, riders, state, exchange)
@@ -74,6 +75,16 @@ class Hooks:
                 "names and structure that it was given."
             )
         return result
+
+
+def strategy_state(setup: Setup, layout: Layout, values: Arrays) -> StrategyState:
+    params = {name: values[MODEL + name] for name in layout.trained}
+    return _names.refill(jax.eval_shape(setup.strategy.init, params), values, STRATEGY)
+
+
+def exchange_at(layout: Layout, step: jax.Array) -> Exchange:
+    mesh = layout.mesh if layout.has_wide_replicas else None
+    return Exchange(axis_name=REPLICA_AXIS, step=step, _mesh=mesh)
 
 
 def share_of_rows(counts: jax.Array) -> jax.Array:

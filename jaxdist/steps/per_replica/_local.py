@@ -16,12 +16,16 @@ from jaxdist.steps._step import Report
 from jaxdist.steps.packing import LOSS_WEIGHT, MODEL, scaled
 from jaxdist.steps.per_replica._hooks import Hooks, floating, share_of_rows
 from jaxdist.steps.per_replica._own_rows import OwnRows
-
-_TALLY = "weights of the loss since the last sync"
+from jaxdist.sync import TALLY
 
 
 def local_step(
-    task: Task, own_rows: OwnRows, buffers: Sequence[jax.Array], batch: Any, counts: jax.Array
+    task: Task,
+    own_rows: OwnRows,
+    buffers: Sequence[jax.Array],
+    batch: Any,
+    counts: jax.Array,
+    has_courier: bool = False,
 ) -> tuple[Report, Any]:
     updater = Updater.of(task, buffers)
     result = own_rows.run(task, _passes.start_of(task, updater.values), batch, counts[0, 0])
@@ -38,10 +42,10 @@ def local_step(
 
     riders = floating({name: values[MODEL + name] for name in riders})
     if is_weighted:
-        riders[_TALLY] = _tally(weight, known, counts)
-    values, riders = hooks.sync_parameters(values, riders, state)
+        riders[TALLY] = tally_of(known, weight, counts[0, 0])
+    values, riders = hooks.sync_parameters(values, riders, state, has_courier)
     if is_weighted:
-        values[LOSS_WEIGHT] = _known_after(riders.pop(_TALLY), known)
+        values[LOSS_WEIGHT] = known_after(riders.pop(TALLY), known)
     values |= {MODEL + name: array for name, array in riders.items()}
     report = jax.tree.map(lambda x: x[None], Report(result.sums, figures, hooks.buckets))
     return report, updater.packer.pack_all(values)
@@ -60,14 +64,14 @@ def _share_of_weight(weight: jax.Array, known: jax.Array, counts: jax.Array) -> 
     return jnp.where(known[0] > 0, estimate, share_of_rows(counts).astype(known.dtype))
 
 
-def _tally(weight: jax.Array, known: jax.Array, counts: jax.Array) -> jax.Array:
+def tally_of(known: jax.Array, weight: Any = 0, rows: Any = 0) -> jax.Array:
     """The last number is 1 or -1 on each replica. It is between those once it is averaged."""
     sign = jnp.where(lax.axis_index(REPLICA_AXIS) == 0, 1, -1)
-    added = jnp.stack([x.astype(known.dtype) for x in (weight, counts[0, 0], sign)])
+    added = jnp.stack([jnp.asarray(x, known.dtype) for x in (weight, rows, sign)])
     return added.at[:2].add(known[1:])
 
 
-def _known_after(tally: jax.Array, known: jax.Array) -> jax.Array:
+def known_after(tally: jax.Array, known: jax.Array) -> jax.Array:
     weight, rows, sign = tally
     usual = jnp.where(weight > 0, safe_divide(weight, rows), known[0])
     synced = jnp.zeros_like(known).at[0].set(usual)

@@ -13,6 +13,7 @@ from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps import _passes
 from jaxdist.steps._loss_trace import LossTrace, Task
 from jaxdist.steps._passes import Pass, Start
+from jaxdist.steps.per_replica._mapping import forward
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Padded:
     def run(self, task: Task, start: Start, batch: Any, count: jax.Array) -> Pass:
         real = jnp.arange(sum(len(trace.inputs.real) for trace in self.traces)) < count
         if self.shares_keys:
-            return _passes.run(task, start, batch, real, self.traces)
+            return _passes.run(
+                task, start, batch, real, self.traces, 0, functools.partial(forward, task)
+            )
         return _with_own_keys(task, start, batch, real, self.traces)
 
 
@@ -76,7 +79,8 @@ def _with_own_keys(
     replica, shared = lax.axis_index(REPLICA_AXIS), start.model
     if task.layout.mesh.size > 1:
         start = start._replace(model=_passes.with_streams_folded(task, shared, replica))
-    result = _passes.run(task, start, batch, real, traces, replica * task.setup.micro_batches)
+    first = replica * task.setup.micro_batches
+    result = _passes.run(task, start, batch, real, traces, first, functools.partial(forward, task))
     # A stream whose key was replaced moves on in a way that all replicas share.
     replaced = [name for name in _passes.stream_keys(task, shared) if name in result.changed]
     moved_on = {name: _passes.fold_in(shared[name], 2**31 - 1) for name in replaced}

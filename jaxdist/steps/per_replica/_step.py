@@ -9,15 +9,17 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxdist import placement
-from jaxdist.placement import SPLIT, WHOLE
+from jaxdist.placement import SPLIT, WHOLE, Deal, Rows
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps import _passes
 from jaxdist.steps._loss_trace import Task
 from jaxdist.steps._step import Step
 from jaxdist.steps.packing import Packer
+from jaxdist.steps.per_replica import _mapping
 from jaxdist.steps.per_replica._local import local_step
 from jaxdist.steps.per_replica._own_rows import OwnRows
 from jaxdist.steps.per_replica._shared import shared_step
+from jaxdist.sync import delayed_stream
 
 
 def per_replica_step(task: Task, own_rows: OwnRows, reason: str) -> Step:
@@ -29,21 +31,32 @@ def per_replica_step(task: Task, own_rows: OwnRows, reason: str) -> Step:
         body = local_step if is_local else shared_step
         out_specs = (SPLIT if is_local else WHOLE, layout.specs)
 
-    def fn(buffers: Sequence[jax.Array], batch: Any, counts: jax.Array, *number: Any) -> Any:
+    def fn(
+        buffers: Sequence[jax.Array], batch: Any, counts: jax.Array, *number: Any, **options: Any
+    ) -> Any:
         in_specs = (layout.specs, placement.batch_specs(batch), SPLIT, *[WHOLE] * len(number))
-        each = functools.partial(body, task, own_rows)
-        return placement.on_replicas(each, layout.mesh, in_specs, out_specs)(
-            buffers, batch, counts, *number
-        )
+        each = functools.partial(body, task, own_rows, **options)
+        mapped = _mapping.each_replica(each, layout, in_specs, out_specs)
+        if not layout.has_wide_replicas:
+            return mapped(tuple(buffers), batch, counts, *number)
+        report, buffers = mapped(tuple(buffers), batch, _mapping.counts_by_replica(counts, layout))
+        return _mapping.report_by_device(report, layout), buffers
 
+    def deal(rows: Rows) -> Deal:
+        if not layout.has_wide_replicas:
+            return rows.deal(share, own_rows.spreads)
+        return _mapping.among_devices(rows.by_process().deal(share, own_rows.spreads), layout)
+
+    is_delayed = task.training and layout.replicas > 1 and delayed_stream(task.setup.strategy)
     return Step(
         task,
         "per_replica",
         reason,
         own_rows.traces[0].summary,
         fn,
-        lambda rows: rows.deal(share, own_rows.spreads),
-        lambda deal: placement.placed_counts(deal, layout.mesh),
+        deal,
+        lambda deal: placement.placed_counts(deal, task.setup.row_mesh),
+        functools.partial(fn, has_courier=True) if is_delayed else None,
     )
 
 

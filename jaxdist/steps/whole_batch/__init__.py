@@ -1,7 +1,14 @@
 """The step that is `jit` of the loss on the whole batch, which XLA divides among the devices."""
 
-from jaxdist.steps.whole_batch._forward import as_only_replica
+from jaxdist.steps.whole_batch._forward import as_only_replica, gathering
 from jaxdist.steps.whole_batch._in_place import in_place
 from jaxdist.steps.whole_batch._step import row_places, true_rows, whole_batch_step
 
-__all__ = ["as_only_replica", "in_place", "row_places", "true_rows", "whole_batch_step"]
+__all__ = [
+    "as_only_replica",
+    "gathering",
+    "in_place",
+    "row_places",
+    "true_rows",
+    "whole_batch_step",
+]

@@ -26,7 +26,7 @@ def forward(task: Task, trace: LossTrace) -> Forward:
     )
     if jaxprs.uses_axis(trace.jaxpr, REPLICA_AXIS) or any(is_custom):
         fn = as_only_replica(fn)
-    return _gathering(task, trace, fn) if task.layout.partitions and task.row_axes else fn
+    return gathering(task, trace, fn) if task.layout.partitions and task.row_axes else fn
 
 
 def as_only_replica(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -39,7 +39,7 @@ def as_only_replica(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return run
 
 
-def _gathering(task: Task, trace: LossTrace, fn: Forward) -> Forward:
+def gathering(task: Task, trace: LossTrace, fn: Forward) -> Forward:
     """Gathers each weight where the loss uses it, and once more for the backward pass.
 
     Only the split over the batch's axes is undone. That over other axes is tensor parallelism.
