@@ -47,7 +47,11 @@ def define(flags: absl_flags.FlagValues) -> None:
     )
     integer, real = absl_flags.DEFINE_integer, absl_flags.DEFINE_float
     setting(integer, "bucket_bytes", "The size at which a bucket of gradients closes.")
-    setting(absl_flags.DEFINE_string, "wire_dtype", "Send as bfloat16 or float16, or between local steps as int8 or int4.")
+    setting(
+        absl_flags.DEFINE_string,
+        "wire_dtype",
+        "Send as bfloat16 or float16, or between local steps as int8 or int4.",
+    )
     setting(
         absl_flags.DEFINE_list,
         "sparse_rows",
@@ -106,7 +110,11 @@ def describe(strategy: "jaxdist.Strategy") -> dict[str, Any]:
     name = next(n for n, (cls, _) in _STRATEGIES.items() if cls == type(strategy).__name__)
     values = {flag: getattr(strategy, flag) for flag in _STRATEGIES[name][1]}
     wire_dtype = values["wire_dtype"]
-    return {"strategy": name, **values, "wire_dtype": None if wire_dtype is None else wire_dtype.name}
+    return {
+        "strategy": name,
+        **values,
+        "wire_dtype": None if wire_dtype is None else wire_dtype.name,
+    }
 
 
 def build(chosen: Mapping[str, Any], schedule: Callable[[Any], Any]) -> "jaxdist.Strategy":

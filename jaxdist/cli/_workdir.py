@@ -39,9 +39,9 @@ def _saved_settings(path: pathlib.Path) -> dict[str, Any]:
         raise ValueError(f"{error} Restore it, or {_ELSEWHERE}") from None
     try:
         if config["format"] <= _FORMAT:
-            is_local = config["settings"]["strategy"] in ("local_sgd", "diloco")
+            is_local = config["settings"].get("strategy") in ("local_sgd", "diloco")
             return _UNLISTED | (_UNLISTED_FOR_LOCAL_STEPS if is_local else {}) | config["settings"]
-    except (ValueError, KeyError, TypeError):
+    except (AttributeError, ValueError, KeyError, TypeError):
         raise ValueError(
             f"{path} is damaged, or not from jaxdist train. Restore it, or {_ELSEWHERE}"
         ) from None

@@ -157,7 +157,9 @@ def _choose(recipe: "Recipe", workdir: pathlib.Path, options: Mapping[str, Any])
     earlier = _workdir.earlier_settings(workdir) if leads else None
     if earlier := cluster.gather("the settings of the run so far", earlier)[0]:
         chosen = _strategy_flags.among(earlier)
-        report = f"Keeping {_strategy_flags.build(chosen, recipe.schedule)}, which this run began with."
+        report = (
+            f"Keeping {_strategy_flags.build(chosen, recipe.schedule)}, which this run began with."
+        )
     else:
         choice = training.weigh_strategies(
             recipe.loss_fn, recipe.optimizer, recipe.make_model, recipe.train_batch(0), **options

@@ -170,7 +170,7 @@ class TrainTest(parameterized.TestCase):
         self.assertEqual(chr(np.argmax(logits[0, -1])), "g")
 
     def test_two_processes_stop_on_sigterm_and_resume(self):
-        flags = ["--strategy=diloco", "--period=7", "--log_every=5"]
+        flags = ["--strategy=diloco", "--period=7", "--delay=6", "--log_every=5"]
         launch = [*JAXDIST, "launch", "--nproc=2", "-m", "jaxdist", "train", *flags]
         launch.append(f"--workdir={self.workdir}")
         pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
@@ -186,9 +186,11 @@ class TrainTest(parameterized.TestCase):
         self.assertEqual(err.count(f"Stopped by SIGTERM at step {stopped}."), 1, err)
 
         steps = f"--steps={stopped + 20}"
+        launch = [word for word in launch if word not in flags[:-1]] + ["--strategy=auto"]
         resumed = subprocess.run([*launch, steps], capture_output=True, text=True, timeout=240)
         self.assertEqual(resumed.returncode, 0, resumed.stderr)
         self.assertEqual(resumed.stdout.count("Test accuracy"), 1)
+        self.assertEqual(resumed.stdout.count("Keeping DiLoCo(period=7, delay=6)"), 1)
         self.assertEqual(resumed.stderr.count(f"Resuming from step {stopped} "), 1)
 
         # A sum over two replicas has one order, so one process gives the same bits.

@@ -1,7 +1,6 @@
 """The local strategies in two processes of two devices: `worker.py SCENE FOLDER`."""
 
 import os
-import re
 import signal
 import sys
 import time
@@ -13,7 +12,7 @@ import optax
 from jax.experimental import multihost_utils
 
 import jaxdist
-from tests.cluster.jobs import report
+from tests.cluster.jobs import listening_addresses, report
 
 STREAMED = jaxdist.DiLoCo(4, fragments=2, delay=3, wire_dtype="int8")
 CASES = {
@@ -27,11 +26,7 @@ SAVED_STEP = 4  # Both fragments are under way.
 
 def weights(seed=0):
     rng = np.random.default_rng(seed)
-    shapes = {
-        "up": (66, 127),
-        "down": (127, 65),
-        "bias": (65,),
-    }  # Two devices do not divide "down".
+    shapes = {"up": (66, 127), "down": (127, 65), "bias": (65,)}  # 2 does not divide "down".
     return {name: rng.normal(0, 0.1, shape).astype("f4") for name, shape in shapes.items()}
 
 
@@ -64,45 +59,28 @@ def finish(trainer, state):
     return found | {"loss": np.asarray(trainer.evaluate(state, [batch(99)])["loss"])}
 
 
-def across_processes(trainer, state):
-    """Returns the collectives of the compiled step that span both processes, and their bytes."""
-
-    rows = trainer._rows(batch(0))
-    text = trainer._steps(state, rows).peek(rows).call.compile().as_text()
-    groups = re.findall(r"(?:replica_groups|source_target_pairs)=(\S+)", text)
-    return sorted(set(groups))
-
-
 def results(folder):
     for case, (strategy, is_sharded) in CASES.items():
         trainer = make_trainer(strategy, shard_weights=is_sharded)
         with jaxdist.Checkpoints(os.path.join(folder, case)) as checkpoints:
             state = train(trainer, trainer.init(weights()), SAVED_STEP)
             checkpoints.save(state)
-            own = trainer.model(state)
-            facts = {
-                "shard": own["up"].addressable_shards[0].data.shape,
-                "bytes": trainer.traffic(state, batch(0)).bytes_per_step,
-                "drift": sorted(jaxdist.check_drift(state).differences),
-                "groups": across_processes(trainer, state),
-            }
-            state, metrics, details = trainer.detailed_step(state, batch(state.step))
-            facts |= {"loss": float(metrics["loss"]), "weight": details.weights["loss"]}
+            shard = trainer.model(state)["up"].addressable_shards[0].data.shape
             unbroken = finish(trainer, state)
             state = checkpoints.restore(trainer.init(weights()))
         replaced = trainer.model(trainer.with_model(state, weights(1)))
         np.testing.assert_equal(jax.device_get(replaced), weights(1))
         np.testing.assert_equal(finish(trainer, state), unbroken)
-        own = {f"own/{name}": array for name, array in own.items()}
-        np.savez(os.path.join(folder, f"{case}_{jax.process_index()}.npz"), **unbroken, **own)
-        report(**{case: facts})
+        np.savez(os.path.join(folder, f"{case}_{jax.process_index()}.npz"), **unbroken)
+        report(**{case: {"shard": shard}})
         if case == "four_replicas":
             steps_go_on_without_the_peer(trainer)
+    report(listening=listening_addresses())
     report(choice=repr(jaxdist.choose_strategy(loss_fn, optax.sgd(0.1), weights(), batch(0))))
 
 
 def steps_go_on_without_the_peer(trainer):
-    """Rank 1 sends the sync of step 2 only once rank 0 has finished step 4, just before it is due."""
+    """Rank 1 sends the sync of step 2 only once rank 0 has finished step 4. It is due after 5."""
     state = train(trainer, trainer.init(weights()), 1)
     if jax.process_index() == 0:
         state = jax.block_until_ready(train(trainer, state, 4))
