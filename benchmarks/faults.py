@@ -96,7 +96,7 @@ def _faults(slow: bool) -> None:
 
 def _startup() -> None:
     print(f"\n{'launch to first step':<30} median  worst")
-    with jobs.two_hosts() as (inside, _), tempfile.NamedTemporaryFile("w", suffix=".py") as ddp:
+    with jobs.hosts(2) as (inside, _), tempfile.NamedTemporaryFile("w", suffix=".py") as ddp:
         commands = {"jaxdist launch": jobs.command(_FAULTY, "none", 0)}
         if importlib.util.find_spec("torch"):
             ddp.write(_DDP)

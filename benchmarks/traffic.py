@@ -38,6 +38,12 @@ CASES = {
     "shard_optimizer=True": (transformer, jaxdist.GradAllReduce()),
     f"LocalSGD({PERIOD})": (transformer, jaxdist.LocalSGD(PERIOD)),
     f"DiLoCo({PERIOD})": (transformer, jaxdist.DiLoCo(PERIOD)),
+    f"DiLoCo({PERIOD}, wire_dtype='int8')": (transformer, jaxdist.DiLoCo(PERIOD, wire_dtype="int8")),
+    f"DiLoCo({PERIOD}, fragments=2, delay=3, wire_dtype='int4')": (
+        transformer,
+        jaxdist.DiLoCo(PERIOD, fragments=2, delay=3, wire_dtype="int4"),
+    ),
+    "shard_weights=True": (transformer, jaxdist.GradAllReduce()),
     "PowerSGD(4)": (transformer, jaxdist.PowerSGD(4)),
     "embedding: GradAllReduce()": (embedding, jaxdist.GradAllReduce()),
     "embedding: sparse_rows=512": (embedding, jaxdist.GradAllReduce(sparse_rows={"table": 512})),
@@ -56,9 +62,8 @@ def counter(state):
 
 def measure(label, make, strategy):
     weights, batch, loss_fn = make()
-    trainer = jaxdist.DataParallel(
-        loss_fn, optax.adam(1e-3), strategy, shard_optimizer=label.startswith("shard")
-    )
+    options = {label.partition("=")[0]: True} if label.startswith("shard") else {}
+    trainer = jaxdist.DataParallel(loss_fn, optax.adam(1e-3), strategy, **options)
     state = trainer.init(weights)
 
     def sent_in(steps):
@@ -66,17 +71,17 @@ def measure(label, make, strategy):
         before = counter(state)
         for _ in range(steps):
             state, _ = trainer.step(state, batch)
-        return (counter(state) - before) / 2 / steps
+        return (counter(state) - before) / steps
 
     sent_in(PERIOD)
     counted, reported = sent_in(STEPS), trainer.traffic(state, batch).bytes_per_step
-    between = f"{sent_in(PERIOD - 1):,.0f}" if strategy.local else ""
+    between = f"{sent_in(PERIOD - 1):,.0f}" if label.startswith("LocalSGD") else ""
     return f"| {label} | {reported:,.0f} | {counted:,.0f} | {counted / reported:.3f} | {between} |"
 
 
 def main():
     if jaxdist.ClusterSpec.from_environment() is None:
-        link.launch("benchmarks.traffic", [])
+        print(link.launch("benchmarks.traffic", []))
         return
     jaxdist.initialize(cpu_devices=1)
     rows = [measure(label, *case) for label, case in CASES.items()]

@@ -20,6 +20,7 @@ from collections.abc import Sequence
 
 from absl import flags as absl_flags
 
+from jaxdist.cli._cache import use_compilation_cache
 from jaxdist.cluster.launch import LaunchConfig, launch
 
 
@@ -78,6 +79,8 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
     names = [field.name for field in dataclasses.fields(LaunchConfig)]
     config = LaunchConfig(**{name: getattr(flags, name) for name in names})
     _require_program(args)
+    if config.nnodes == 1:
+        use_compilation_cache()
     return launch([sys.executable, *args], config)
 
 

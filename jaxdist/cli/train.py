@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 
 import jaxdist
-from jaxdist.cli import _strategy_flags, _workdir
+from jaxdist.cli import _cache, _strategy_flags, _workdir
 
 if TYPE_CHECKING:
     from jaxdist.recipes import Recipe
@@ -122,6 +122,8 @@ def _join(count: int | None, auto_detect: bool) -> "jaxdist.Replicas":
     """Joins the cluster, if any, with enough CPU devices in case there is no accelerator."""
     spec = jaxdist.ClusterSpec.from_environment()
     processes = spec.size if spec else 1
+    if processes == 1 and not auto_detect:
+        _cache.use_compilation_cache()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     default = max(2, cores or 1) if processes == 1 else 1
     devices = math.ceil(count / processes) if count else default

@@ -97,7 +97,7 @@ class OtherLaunchersTest(parameterized.TestCase):
         if not importlib.util.find_spec("torch"):
             self.skipTest("PyTorch is not installed.")
         # Its store listens on every interface, so it gets a network of its own.
-        with jobs.two_hosts() as (inside, _):
+        with jobs.hosts(2) as (inside, _):
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
             with jobs.Job([*inside, *torchrun, "--master-addr=127.0.0.1", HELLO]) as job:
                 self.assert_two_ranks_met(job.finish().succeeded().stdout)
@@ -112,7 +112,7 @@ class OtherLaunchersTest(parameterized.TestCase):
         # A script in between, as is usual, gives each rank another parent.
         rank = ["sh", "-c", '"$@"; exit', "sh", sys.executable, HELLO]
         with (
-            jobs.two_hosts() as (inside, _),
+            jobs.hosts(2) as (inside, _),
             jobs.Job([*inside, *mpirun, "-n", 2, *rank]) as job,
         ):
             self.assert_two_ranks_met(job.finish().succeeded().stdout)

@@ -82,10 +82,10 @@ class Ending:
 
 
 @contextlib.contextmanager
-def two_hosts():
-    """Yields command prefixes for two linked network namespaces, at 10.77.0.1 and 10.77.0.2.
+def hosts(count):
+    """Yields command prefixes for linked network namespaces, at 10.77.0.1, 10.77.0.2 and so on.
 
-    The link is named `wire` on both. Skips the test where namespaces cannot be made.
+    The link is named `wire` on each. Skips the test where namespaces cannot be made.
     """
 
     def enter(holder):
@@ -107,16 +107,18 @@ def two_hosts():
                 raise OSError(done.stderr.decode())
 
         try:
-            first = hold("unshare", "--user", "--map-root-user")
-            second = hold(*enter(first), "unshare")
-            ip(first, f"link add wire type veth peer name wire netns {second.pid}")
-            for number, holder in enumerate((first, second), 1):
+            switch = hold("unshare", "--user", "--map-root-user")
+            ip(switch, "link add switch up type bridge")
+            holders = [hold(*enter(switch), "unshare") for _ in range(count)]
+            for number, holder in enumerate(holders, 1):
+                ip(switch, f"link add port{number} type veth peer name wire netns {holder.pid}")
+                ip(switch, f"link set port{number} up master switch")
                 ip(holder, f"address add 10.77.0.{number}/24 dev wire")
                 ip(holder, "link set wire up")
                 ip(holder, "link set lo up")
         except OSError as error:
             raise unittest.SkipTest(f"Network namespaces cannot be made here: {error}") from None
-        yield enter(first), enter(second)
+        yield [enter(holder) for holder in holders]
 
 
 class Job:
@@ -143,12 +145,15 @@ class Job:
         return self
 
     def __exit__(self, *_):
+        self.kill()
+        self._folder.cleanup()
+
+    def kill(self):
         self.process.kill()
         self.process.wait()
         for pid in self.pids():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self._folder.cleanup()
 
     def pids(self, *variables):
         """Returns the job's living processes that have these `NAME=value` entries, on Linux."""

@@ -71,7 +71,7 @@ class SameWeightsTest(parameterized.TestCase):
             jobs.command, SAME_SCRIPT, 2, nproc=1, nnodes=2, coordinator="10.77.0.1:29400"
         )
         with (
-            jobs.two_hosts() as (host0, host1),
+            jobs.hosts(2) as (host0, host1),
             jobs.Job([*host0, *command(node_rank=0)]) as first,
             jobs.Job([*host1, *command(node_rank=1, interface="wire")]) as second,
         ):
