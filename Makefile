@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint notebooks wheel
+.PHONY: demo test quick contract gpu lint notebooks wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxdist train --workdir=run
@@ -14,6 +14,14 @@ test: lint
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist loadscope -m "not slow"
+
+# The other tests compile without XLA's optimisations, to save time.
+contract: $(VENV)/.installed
+	XLA_FLAGS= $(BIN)/pytest -n 2 tests/steps/any_loss_test.py tests/training/contract_test.py
+
+gpu: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	XLA_FLAGS= TEST_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -m gpu
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
