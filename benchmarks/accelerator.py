@@ -51,7 +51,9 @@ def measure(kind, name, tiny):
 
 
 def main(_):
-    print("| model | contender | ms a step | of peak | peak MB | first step, s |\n" + "|---" * 6 + "|")
+    print(
+        "| model | contender | ms a step | of peak | peak MB | first step, s |\n" + "|---" * 6 + "|"
+    )
     fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
     with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
         for name in WORKLOADS.value:

@@ -110,8 +110,8 @@ def deep(depth=60, width=64, rows=32):
 
 def make(name, tiny):
     small = {
-        "gpt2": dict(depth=2, width=32, heads=2, context=16, tokens=64, rows=4),
-        "resnet": dict(blocks=(1, 1), width=4, pixels=32, classes=10, rows=8),
-        "deep": dict(depth=4),
+        "gpt2": {"depth": 2, "width": 32, "heads": 2, "context": 16, "tokens": 64, "rows": 4},
+        "resnet": {"blocks": (1, 1), "width": 4, "pixels": 32, "classes": 10, "rows": 8},
+        "deep": {"depth": 4},
     }
     return {"gpt2": gpt2, "resnet": resnet, "deep": deep}[name](**small[name] if tiny else {})

@@ -29,7 +29,9 @@ def launch(module, args, megabits=0, delay_ms=0):
                 setup += [f"ip tuntap add {device} mode tun", f"ip link set {device} up mtu 9000"]
                 setup += [f"ip address add {subnet}.{rank + 1}/24 dev {device}"]
             if megabits:
-                setup += [f"tc qdisc add dev {device} root tbf rate {megabits}mbit burst 32kb latency 1s"]
+                setup += [
+                    f"tc qdisc add dev {device} root tbf rate {megabits}mbit burst 32kb latency 1s"
+                ]
             for line in setup:
                 subprocess.run([*host, *line.split()], check=True)
             if delay_ms:

@@ -5,7 +5,7 @@
 Two hosts, which are network namespaces, train the language model of `jaxdist train`. For each seed
 the target is the loss of GradAllReduce after 500 steps, and the baseline its time on an unthrottled
 link. A run is taken twice: once with an evaluation every 10 steps, which gives the steps that it
-needs, and once straight through against the clock, so that no sync can travel while the clock stops.
+needs, and once straight through against the clock, so that no sync travels while the clock stops.
 """
 
 import functools
@@ -87,13 +87,17 @@ def host(task, seed, strategy, steps=None, target=0.0):
         arguments = recipe.loss_fn, recipe.optimizer, recipe.make_model, recipe.train_batch(0)
         return repr(jaxdist.choose_strategy(*arguments))
     trainer = jaxdist.DataParallel(recipe.loss_fn, recipe.optimizer, eval(f"jaxdist.{strategy}"))
-    return curve(trainer, recipe, steps, target) if task == "curve" else clock(trainer, recipe, steps)
+    return (
+        curve(trainer, recipe, steps, target) if task == "curve" else clock(trainer, recipe, steps)
+    )
 
 
 def on_hosts(throttled=False, **job):
     shape = (MEGABITS.value, DELAY.value) if throttled else ()
     arguments = [*sys.argv[1:], f"--job={json.dumps(job)}"]
-    return json.loads(link.launch("benchmarks.slow_link", arguments, *shape).rpartition("RESULT")[2])
+    return json.loads(
+        link.launch("benchmarks.slow_link", arguments, *shape).rpartition("RESULT")[2]
+    )
 
 
 @functools.cache
@@ -144,7 +148,9 @@ def main(_):
     for given in STRATEGIES.value:
         name = on_hosts(True, task="choose", seed=0, strategy=given) if given == "auto" else given
         runs = [measure(name, seed) for seed in range(SEEDS.value)]
-        steps, seconds, ratio, wait = map(statistics.median, zip(*(r[0] for r in runs), strict=True))
+        steps, seconds, ratio, wait = map(
+            statistics.median, zip(*(r[0] for r in runs), strict=True)
+        )
         label, curves[name] = f"{'auto: ' * (given == 'auto')}`{name}`", runs[0][1]
         waiting = f"{wait:.1%}" if "delay" in name else ""
         print(f"| {label} | {steps} | {seconds:.0f} | {ratio:.2f} | {waiting} |", flush=True)

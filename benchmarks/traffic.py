@@ -38,7 +38,10 @@ CASES = {
     "shard_optimizer=True": (transformer, jaxdist.GradAllReduce()),
     f"LocalSGD({PERIOD})": (transformer, jaxdist.LocalSGD(PERIOD)),
     f"DiLoCo({PERIOD})": (transformer, jaxdist.DiLoCo(PERIOD)),
-    f"DiLoCo({PERIOD}, wire_dtype='int8')": (transformer, jaxdist.DiLoCo(PERIOD, wire_dtype="int8")),
+    f"DiLoCo({PERIOD}, wire_dtype='int8')": (
+        transformer,
+        jaxdist.DiLoCo(PERIOD, wire_dtype="int8"),
+    ),
     f"DiLoCo({PERIOD}, fragments=2, delay=3, wire_dtype='int4')": (
         transformer,
         jaxdist.DiLoCo(PERIOD, fragments=2, delay=3, wire_dtype="int4"),

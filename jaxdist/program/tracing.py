@@ -272,10 +272,16 @@ def lower(
     try:
         code, exported = _export(_live(traced), structs, names, platforms, one_device)
     except (NotImplementedError, ValueError, RuntimeError) as error:
-        if _calls_python(traced.jaxpr.jaxpr):
+        used = _primitives(traced.jaxpr.jaxpr)
+        if any(name.endswith("_callback") or name == "debug_print" for name in used):
             raise ValueError(
                 "The function calls back into Python, as jax.debug.print and jax.pure_callback "
                 "do, and a stored program cannot. Remove the callback."
+            ) from error
+        if any(name.startswith("dot_product_attention_") for name in used):
+            raise ValueError(
+                "The function uses cuDNN's attention, which JAX cannot store. Give "
+                'dot_product_attention implementation="xla" here: the weights stay the same.'
             ) from error
         raise
     devices = 1 if one_device else exported.nr_devices
@@ -284,11 +290,8 @@ def lower(
     )
 
 
-def _calls_python(jaxpr: Any) -> bool:
-    names = (eqn.primitive.name for eqn in jaxpr.eqns)
-    return any(name.endswith("_callback") or name == "debug_print" for name in names) or any(
-        _calls_python(inner) for inner in subjaxprs(jaxpr)
-    )
+def _primitives(jaxpr: Any) -> set[str]:
+    return {eqn.primitive.name for eqn in jaxpr.eqns}.union(*map(_primitives, subjaxprs(jaxpr)))
 
 
 def differentiable(values: Sequence[Any]) -> list[int]:

@@ -1,7 +1,8 @@
-"""What only a GPU can show. `make gpu` runs these, and without a GPU they are skipped."""
+"""The GPU path. `make gpu` runs the marked tests, and without a GPU they are skipped."""
 
 import contextlib
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from absl.testing import absltest, parameterized
+from jax._src.cudnn import fused_attention_stablehlo
 
 import jaxdist
 from jaxdist.cluster.host.network import free_port
@@ -29,6 +31,28 @@ def attention_problem():
     rng = np.random.default_rng(0)
     weights = {name: rng.normal(0, 0.1, (64, 64)).astype(np.float32) for name in "qkv"}
     return weights, rng.normal(size=(4, 64, 2, 64)).astype(np.float32)
+
+
+class TracedAttentionTest(absltest.TestCase):
+    """cuDNN's attention can be traced anywhere, once JAX stops asking for the card."""
+
+    def setUp(self):
+        super().setUp()
+        checks = {"check_cudnn_version": lambda: 91000, "check_compute_capability": bool}
+        self.enter_context(mock.patch.multiple(fused_attention_stablehlo, **checks))
+
+    def test_step_stays_on_buckets(self):
+        weights, x = attention_problem()
+        trainer = jaxdist.DataParallel(
+            lambda p, x, key: attention(p, x, "cudnn"), optax.sgd(1.0), replicas=2
+        )
+        self.assertIn("shard_map", str(trainer.jaxpr(trainer.init(weights), x)))
+
+    def test_save_names_the_fix(self):
+        weights, x = attention_problem()
+        path = self.create_tempdir().full_path + "/model"
+        with self.assertRaisesRegex(ValueError, 'implementation="xla"'):
+            jaxdist.save(lambda p, x: attention(p, x, "cudnn"), path, [x], variables=weights)
 
 
 @pytest.mark.gpu
@@ -58,12 +82,6 @@ class GpuTest(parameterized.TestCase):
         moves = jax.tree.map(jnp.subtract, weights, trainer.model(trainer.step(state, x)[0]))
         for name, grad in grads.items():
             np.testing.assert_allclose(moves[name], grad, atol=0.05 * abs(grad).max())
-
-    def test_save_names_the_fix_for_cudnn_attention(self):
-        weights, x = attention_problem()
-        path = self.create_tempdir().full_path + "/model"
-        with self.assertRaisesRegex(ValueError, 'implementation="xla"'):
-            jaxdist.save(lambda p, x: attention(p, x, "cudnn"), path, [x], variables=weights)
 
     def test_resumed_run_equals_an_unbroken_one(self):
         trainer = jaxdist.DataParallel(models.mlp_losses, optax.adam(0.01))
