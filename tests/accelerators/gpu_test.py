@@ -46,7 +46,7 @@ class TracedAttentionTest(absltest.TestCase):
         trainer = jaxdist.DataParallel(
             lambda p, x, key: attention(p, x, "cudnn"), optax.sgd(1.0), replicas=2
         )
-        self.assertIn("shard_map", str(trainer.jaxpr(trainer.init(weights), x)))
+        self.assertIn("psum", str(trainer.jaxpr(trainer.init(weights), x)))  # Or XLA would add it.
 
     def test_save_names_the_fix(self):
         weights, x = attention_problem()
