@@ -9,12 +9,13 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from jaxdist.cluster import _join, health
 from jaxdist.cluster._gather import gather
+
+if TYPE_CHECKING:  # The launcher imports this package, and starts sooner without NumPy.
+    import numpy as np
 
 _T = TypeVar("_T")
 
@@ -58,13 +59,14 @@ class Links:
         return health.launch_collective(what, start) if self._peers else start()
 
     def swap(
-        self, step: int, messages: Mapping[int, np.ndarray], shapes: Mapping[int, tuple[int, ...]]
-    ) -> dict[int, np.ndarray]:
+        self, step: int, messages: Mapping[int, "np.ndarray"], shapes: Mapping[int, tuple[int, ...]]
+    ) -> dict[int, "np.ndarray"]:
         """Gives each of some ranks its bytes, and returns theirs, which have these shapes.
 
         Only a function given to `launch` may call it. All ranks must name the same step.
         """
         import jax
+        import numpy as np
 
         if not messages:
             return {}

@@ -43,7 +43,7 @@ class Strategy:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             is_code = callable(value) or isinstance(value, optax.GradientTransformation)
-            if value is not field.default:
+            if type(value) is not type(field.default) or value != field.default:
                 shown.append(f"{field.name}={'...' if is_code else value}")
         return f"{type(self).__name__}({', '.join(shown)})"
 

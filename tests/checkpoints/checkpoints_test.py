@@ -8,6 +8,7 @@ import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from absl.testing import parameterized
 from etils import epath
@@ -177,7 +178,11 @@ class CheckpointsTest(runs.TestCase):
     def test_a_stored_file_of_each_format(self, version):
         """The file is step 3 of this run: it must hold these weights, and go on as the run does."""
         shutil.copytree(DATA / f"checkpoint_format_{version}", self.folder)
-        trainer, checkpoints = new_trainer(jaxdist.DiLoCo(2)), jaxdist.Checkpoints(self.folder, 1)
+        trainer = new_trainer(jaxdist.DiLoCo(2, outer=optax.sgd(0.7, 0.9, nesterov=True)))
+        checkpoints = jaxdist.Checkpoints(self.folder, 1)
+        self.assertEqual(
+            checkpoints.restore(new_trainer(jaxdist.DiLoCo(2)).init(new_model())).step, 3
+        )
         restored = checkpoints.restore(trainer.init(new_model()))
         self.assertEqual(restored.step, 3)
         np.testing.assert_allclose(

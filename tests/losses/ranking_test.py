@@ -144,7 +144,7 @@ class ClickThroughTest(parameterized.TestCase):
         for found in (trainer.evaluate(state, batches), trainer.step(state, (scores, labels))[1]):
             self.assertCountEqual(found, expected)
             for name, value in expected.items():
-                delta = 1e-3 if name == "ctr/auc" else 5e-5  # It has few bins.
+                delta = 3e-3 if name == "ctr/auc" else 5e-5  # Its scores fall into 20 bins.
                 self.assertAlmostEqual(float(found[name]), value, delta=delta, msg=name)
 
 

@@ -74,5 +74,7 @@ def training_step(model, replicas=2):
     def loss_fn(model, batch, key):
         return optax.softmax_cross_entropy_with_integer_labels(model(batch["x"]), batch["y"])
 
-    trainer = jaxdist.DataParallel(loss_fn, optax.adam(1e-2), replicas=replicas)
+    trainer = jaxdist.DataParallel(
+        loss_fn, optax.adam(1e-2), replicas=replicas, batch_view="per_replica"
+    )
     return trainer.program(trainer.init(model), {"x": rows(8), "y": np.zeros(8, np.int32)})
