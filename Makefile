@@ -10,14 +10,14 @@ demo: $(VENV)/.installed
 
 test: lint
 	$(BIN)/python -m compileall -q jaxdist tests
-	$(BIN)/pytest -n 2 --dist loadscope
+	$(BIN)/pytest -n 2 --dist loadscope -m "not contract"
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadscope -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadscope -m "not slow and not contract"
 
 # The other tests compile without XLA's optimisations, to save time.
 contract: $(VENV)/.installed
-	XLA_FLAGS= $(BIN)/pytest -n 2 tests/steps/any_loss_test.py tests/training/contract_test.py
+	XLA_FLAGS= $(BIN)/pytest -n 2 --dist loadscope -m contract
 
 gpu: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[cuda]'

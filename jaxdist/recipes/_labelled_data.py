@@ -89,7 +89,7 @@ def _labels(name: str, y: np.ndarray, rows: int) -> np.ndarray:
         raise ValueError(f"{name} has shape {y.shape} and is not one-hot. Give each row one label.")
     if y.dtype.kind == "f" and (row := _first_fraction(y)) is not None:
         raise ValueError(f"row {row} of {name} is {y[row]}, {_NO_CLASS}")
-    return np.strings.decode(y) if y.dtype.kind == "S" else y
+    return np.strings.decode(y.astype(bytes)) if y.dtype.kind == "S" else y
 
 
 def _first_fraction(y: np.ndarray) -> int | None:

@@ -12,7 +12,6 @@ from jaxdist.sync._state import HookResult, StrategyState
 from jaxdist.sync._strategy import Strategy
 from jaxdist.sync._stream import Stream
 
-_RATE, _MOMENTUM = 0.7, 0.9
 _RAMP_SYNCS = 50
 
 
@@ -41,8 +40,8 @@ class DiLoCo(Strategy):
     period: int
     _: dataclasses.KW_ONLY
     outer: optax.GradientTransformation | None = None
-    outer_learning_rate: float = _RATE
-    outer_momentum: float = _MOMENTUM
+    outer_learning_rate: float = 0.7
+    outer_momentum: float = 0.9
     wire_dtype: Any = None
     fragments: int = 1
     delay: int = 0
@@ -56,7 +55,8 @@ class DiLoCo(Strategy):
             )
         _settings.number("outer_learning_rate", self.outer_learning_rate)
         _settings.number("outer_momentum", self.outer_momentum, most=1)
-        if self.outer and (self.outer_learning_rate, self.outer_momentum) != (_RATE, _MOMENTUM):
+        defaults = DiLoCo.outer_learning_rate, DiLoCo.outer_momentum
+        if self.outer and (self.outer_learning_rate, self.outer_momentum) != defaults:
             raise ValueError(
                 "outer_learning_rate and outer_momentum set up the default outer optimizer. Leave "
                 "them out, or leave out `outer`."

@@ -32,7 +32,7 @@ def grid():
 
 
 class ShardingTest(runs.TestCase):
-    @pytest.mark.slow
+    @pytest.mark.contract
     def test_a_run_that_changes_its_sharding_at_every_step_equals_plain_optax(self):
         self.enter_context(mock.patch.object(_chunks, "_CHUNK_BYTES", 20_000))
         tx, checkpoints = optax.adam(0.05), jaxdist.Checkpoints(self.folder)

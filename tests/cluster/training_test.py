@@ -7,6 +7,7 @@ import tempfile
 import jax
 import numpy as np
 import optax
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdist
@@ -44,6 +45,7 @@ def on_one_device(streams):
     return expected | {"streamed": problem.flat(model)}
 
 
+@pytest.mark.contract
 class SameWeightsTest(parameterized.TestCase):
     def assert_as_on_one_device(self, ranks):
         found, expected = ranks[0], on_one_device(streams=min(len(ranks), 2))

@@ -27,13 +27,13 @@ class AnyLossTest(parameterized.TestCase):
     def test_on_four_devices(self, name):
         self.check(name, 4)
 
-    @pytest.mark.slow
+    @pytest.mark.contract
     @parameterized.named_parameters((name, name) for name in catalog.CASES)
     def test_on_one_and_three_devices(self, name):
         self.check(name, 1)
         self.check(name, 3)
 
-    @pytest.mark.slow
+    @pytest.mark.contract
     @parameterized.named_parameters((name, name) for name in catalog.CASES)
     def test_on_two_processes(self, name):
         for rank in (0, 1):

@@ -37,6 +37,7 @@ def mixes(program):
     return parts[0].shape[1] != whole.shape[1] or not np.allclose(whole, np.concatenate(parts))
 
 
+@pytest.mark.contract
 class RandomProgramsTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_no_mixing_is_missed(self):

@@ -36,7 +36,7 @@ def own_shape(array):
 
 
 class EqualsOneDeviceTest(parameterized.TestCase):
-    @pytest.mark.slow
+    @pytest.mark.contract
     @parameterized.parameters(RUNS)
     def test_in_one_process(self, model, optimizer, layout):
         found = sharded.by_jaxdist(model, optimizer, layout)
@@ -53,7 +53,7 @@ class EqualsOneDeviceTest(parameterized.TestCase):
         found = sharded.by_jaxdist("pytree", "adamw", "sharded_4", micro_batches=2)
         models.assert_close(found, sharded.on_one_device("pytree", "adamw"), 1e-4)
 
-    @pytest.mark.slow
+    @pytest.mark.contract
     def test_in_two_processes(self):
         ending = jobs.launch(sharded_worker.__file__, patience=400).succeeded()
         x, model = np.concatenate(sharded.batches()[::2]), sharded.pytree()
@@ -174,7 +174,7 @@ class Transformer(nn.Module):
 
 
 class MemoryTest(parameterized.TestCase):
-    @pytest.mark.slow
+    @pytest.mark.contract
     @parameterized.parameters(False, True)
     def test_a_transformer_needs_a_sixth_on_eight_devices(self, scanned):
         module, tokens = Transformer(scanned), np.zeros((8, 8), np.int32)

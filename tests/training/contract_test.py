@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdist
@@ -27,6 +28,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.contract
 class ContractTest(parameterized.TestCase):
     @parameterized.parameters(range(1, 9))
     def test_any_replicas_rows_masks_and_buckets(self, replicas):
