@@ -31,6 +31,7 @@ LOSS_WEIGHT = "loss_weight"  # Under a local strategy: see `per_replica/_local.p
 OWN_FIRST = {LOSS_SCALE: (2**15, 0), LOSS_WEIGHT: (0, 0, 0)}  # The first values of these two.
 
 LEAST_IN_PLACE = 2**18  # A weight of fewer numbers is never split just for speed.
+_MANY = 16  # Weights in one buffer, from which on their kernels take long to compile.
 
 
 def under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,6 +213,19 @@ def own_slice(flat: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(slices, lax.axis_index(REPLICA_AXIS), keepdims=False)
 
 
+def _split_alike(buffer: Buffer, whole: jax.Array, step: jax.Array) -> dict[str, jax.Array]:
+    """Does what `Buffer.split` does, with offsets that XLA cannot see to be constants.
+
+    XLA compiles equal kernels once. A constant offset would make each weight's kernels unique.
+    """
+    starts = np.cumsum([0, *(entry.size for entry in buffer.entries[:-1])]).astype(np.uint32)
+    hidden = lax.cond(step != -1, lambda: list(starts), lambda: list(0 * starts))
+    return {
+        entry.name: lax.reshape(lax.dynamic_slice(whole, [start], [entry.size]), entry.shape)
+        for entry, start in zip(buffer.entries, hidden, strict=True)
+    }
+
+
 class Packer:
     """Converts between one replica's buffers and whole named arrays, inside `shard_map`.
 
@@ -225,10 +239,12 @@ class Packer:
         self._layout = layout
         self._origins: dict[Buffer, tuple[dict[str, jax.Array], jax.Array]] = {}
 
-    def unpack(self, buffer: Buffer, stored: jax.Array) -> dict[str, jax.Array]:
+    def unpack(self, buffer: Buffer, stored: jax.Array, step: Any = None) -> dict[str, jax.Array]:
         sharded = buffer.placement is Placement.SHARDED
         whole = lax.all_gather(stored, REPLICA_AXIS, tiled=True) if sharded else stored
-        data = buffer.split(whole)
+        is_model = buffer.entries[0].name.startswith(MODEL)
+        alike = step is not None and is_model and len(buffer.entries) >= _MANY and whole.ndim == 1
+        data = _split_alike(buffer, whole, step) if alike else buffer.split(whole)
         values = {entry.name: entry.typed(data[entry.name]) for entry in buffer.entries}
         self._origins[buffer] = (values, stored)
         return values
@@ -249,11 +265,16 @@ class Packer:
         return own_slice(whole) if buffer.placement is Placement.SHARDED else whole
 
     def unpack_all(self, buffers: Sequence[jax.Array]) -> dict[str, jax.Array]:
-        values = {}
-        for buffer, stored in zip(self._layout.buffers, buffers, strict=True):
-            per_replica = buffer.placement is Placement.PER_REPLICA
-            values.update(self.unpack(buffer, stored.squeeze(0) if per_replica else stored))
-        return values
+        own = [
+            (buffer, stored.squeeze(0) if buffer.placement is Placement.PER_REPLICA else stored)
+            for buffer, stored in zip(self._layout.buffers, buffers, strict=True)
+        ]
+        step = None
+        if self._layout.mesh.devices.flat[0].platform == "cpu":  # Elsewhere a branch is costly.
+            step = next(
+                b.split(x)["step"] for b, x in own if any(e.name == "step" for e in b.entries)
+            )
+        return {name: x for pair in own for name, x in self.unpack(*pair, step).items()}
 
     def pack_all(self, values: Mapping[str, Any]) -> tuple[jax.Array, ...]:
         packed = [(b.placement, self.pack(b, values)) for b in self._layout.buffers]
