@@ -43,7 +43,7 @@ class Updater:
         values = packer.unpack_all(buffers)
         model = under(MODEL, values)
         params = {name: model[name] for name in layout.trained}
-        update = Update(task.setup.optimizer, layout.skeleton, params, layout.replicas)
+        update = Update.of(task.setup, layout.skeleton, params)
         return cls(task, packer, values, update)
 
     def learning_rate(self, values: Mapping[str, jax.Array]) -> jax.Array | None:

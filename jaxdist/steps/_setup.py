@@ -134,6 +134,11 @@ class Setup:
             )
 
     @functools.cached_property
+    def updates(self) -> dict[Any, Any]:
+        """The optimizer's traced steps, which `Update.of` keeps here."""
+        return {}
+
+    @functools.cached_property
     def mesh(self) -> Mesh:
         """Where the state lies."""
         if self.has_wide_replicas:

@@ -65,7 +65,7 @@ def plan_layout(
         pack: If False, arrays share a buffer only if the optimizer is sharded.
     """
     params = {name: model[name] for name in trained_names(setup.trainable, skeleton, model)}
-    update = Update(setup.optimizer, skeleton, params, setup.replica_count)
+    update = Update.of(setup, skeleton, params)
     specs = {
         "step": jax.ShapeDtypeStruct((), jnp.int32),
         "seed": jax.eval_shape(seed_key, 0),

@@ -11,6 +11,7 @@ from jax import lax
 from jaxdist import _names
 from jaxdist._compat import tracing
 from jaxdist.replicas import REPLICA_AXIS
+from jaxdist.steps._setup import Setup
 from jaxdist.steps.packing._elementwise import Analysis, Formula, Role
 from jaxdist.steps.packing._layout import (
     MODEL,
@@ -67,6 +68,14 @@ class Update:
             name: Role(slot, weight) for weight in params for slot, name in self._kept(weight)
         }
         self._analysis = Analysis(self._jaxpr, [roles.get(name) for name in self._inputs])
+
+    @classmethod
+    def of(cls, setup: Setup, skeleton: _names.Skeleton, params: Mapping[str, Any]) -> "Update":
+        """Traces once for a trainer and model, though `init` and every program ask."""
+        specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in params.items()}
+        if (key := (skeleton, *specs.items())) not in setup.updates:
+            setup.updates[key] = cls(setup.optimizer, skeleton, specs, setup.replica_count)
+        return setup.updates[key]
 
     def _trace(self, params: Mapping[str, Any], replicas: int) -> optax.OptState | None:
         """Traces a step. Returns the types of the state after it, if any of them is wider."""
