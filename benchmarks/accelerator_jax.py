@@ -8,7 +8,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxdist
-from benchmarks.jax_contenders import OPTIMIZER, in_a_loop
+from benchmarks.jax_contenders import OPTIMIZER, in_a_loop, with_fit
 
 
 def _attend(qkv):
@@ -59,20 +59,10 @@ def start(kind, workload, weights, batch):
     """Returns a function that takes so many steps, and returns the last loss."""
     if kind == "jit":
         return _by_hand(workload, weights, batch)
-    trainer = jaxdist.DataParallel(
-        lambda p, batch, key: workload.losses(OPS, p, batch),
-        OPTIMIZER,
-        compute_dtype=None if workload.dtype == "float32" else workload.dtype,
+    dtype = None if workload.dtype == "float32" else workload.dtype
+    return with_fit(
+        weights, lambda p, x, key: workload.losses(OPS, p, x), batch, compute_dtype=dtype
     )
-    state = trainer.init(weights)
-
-    def run(steps):
-        nonlocal state
-        records = []
-        state = jaxdist.fit(trainer, state, [batch] * steps, on_log=records.append, progress=False)
-        return records[-1]["loss"]
-
-    return run
 
 
 def _by_hand(workload, weights, batch):
