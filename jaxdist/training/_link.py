@@ -17,8 +17,8 @@ from jaxdist.replicas import REPLICA_AXIS, Replicas
 _SIZES = (2**8, 2**16, 2**18, 2**20, 2**22, 2**24)  # In bytes.
 _ENOUGH_SECONDS = 0.25  # Beyond the latency. Less would measure a link's burst, or noise.
 # An all-reduce between processes of one host costs up to so many plain transfers of its bytes,
-# and so many seconds for each turn of its ring, while the processes wake one another.
-_TRANSFERS, _TURN_SECONDS = 4, 2e-3
+# and so many seconds for each turn of its ring, while they wait to be woken on busy cores.
+_TRANSFERS, _TURN_SECONDS = 4, 5e-3
 
 
 class Link(NamedTuple):
@@ -37,7 +37,7 @@ def measure(replicas: Replicas) -> tuple[Link, Link]:
     ring = Replicas([firsts[rank] for rank in sorted(firsts)])
     times: list[float] = []
     for size in _SIZES:
-        times.append(_least_seconds(_all_reduce(ring, size), 2 if times else 5))
+        times.append(_least_seconds(_all_reduce(ring, size), 2 if times else 20))
         if len(times) > 2 and times[-1] - times[0] > _ENOUGH_SECONDS:
             break
     # The difference leaves out the latency, and what a burst lets through for nothing.
