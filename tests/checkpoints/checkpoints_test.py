@@ -35,7 +35,6 @@ class Tied(nnx.Module):
 
 
 class CheckpointsTest(runs.TestCase):
-    @pytest.mark.slow
     @parameterized.named_parameters(
         ("all_reduce", jaxdist.GradAllReduce(wire_dtype="bfloat16")),
         ("local_sgd", jaxdist.LocalSGD(3, warmup_steps=4)),
@@ -43,6 +42,7 @@ class CheckpointsTest(runs.TestCase):
         ("diloco", jaxdist.DiLoCo(3)),
         ("power_sgd", jaxdist.PowerSGD(1, warmup_steps=4)),
     )
+    @pytest.mark.slow
     def test_a_resumed_run_equals_an_unbroken_one(self, strategy):
         trainer = new_trainer(strategy, loss=lambda m, x, key: m(x) ** 2, batch_view="per_replica")
         with jaxdist.Checkpoints(self.folder) as checkpoints:

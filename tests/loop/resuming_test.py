@@ -222,8 +222,8 @@ class ResumingTest(runs.TestCase):
         with self.assertRaisesRegex(ValueError, "step 6, but the batches end at step 2"):
             self.fit(kind([batch_at(0), batch_at(1)]), checkpoints=self.checkpoints)
 
-    @pytest.mark.slow
     @parameterized.parameters(False, True)
+    @pytest.mark.slow
     def test_resuming_on_a_short_batch_pads_it_as_before(self, local):
         def loss(w, x, key):  # The draws show how the rows were padded and dealt.
             return (w.sum() - x * jax.random.uniform(key, x.shape)) ** 2

@@ -27,14 +27,14 @@ class AnyLossTest(parameterized.TestCase):
     def test_on_four_devices(self, name):
         self.check(name, 4)
 
-    @pytest.mark.contract
     @parameterized.named_parameters((name, name) for name in catalog.CASES)
+    @pytest.mark.contract
     def test_on_one_and_three_devices(self, name):
         self.check(name, 1)
         self.check(name, 3)
 
-    @pytest.mark.contract
     @parameterized.named_parameters((name, name) for name in catalog.CASES)
+    @pytest.mark.contract
     def test_on_two_processes(self, name):
         for rank in (0, 1):
             found = list(map(np.array, two_processes().reports(rank)[name]))

@@ -36,8 +36,8 @@ def own_shape(array):
 
 
 class EqualsOneDeviceTest(parameterized.TestCase):
-    @pytest.mark.contract
     @parameterized.parameters(RUNS)
+    @pytest.mark.contract
     def test_in_one_process(self, model, optimizer, layout):
         found = sharded.by_jaxdist(model, optimizer, layout)
         models.assert_close(found, sharded.on_one_device(model, optimizer), 1e-4)
@@ -174,8 +174,8 @@ class Transformer(nn.Module):
 
 
 class MemoryTest(parameterized.TestCase):
-    @pytest.mark.contract
     @parameterized.parameters(False, True)
+    @pytest.mark.contract
     def test_a_transformer_needs_a_sixth_on_eight_devices(self, scanned):
         module, tokens = Transformer(scanned), np.zeros((8, 8), np.int32)
         shapes = jax.eval_shape(module.init, jax.random.key(0), tokens)
