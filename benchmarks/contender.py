@@ -1,7 +1,8 @@
 """The side of `benchmarks.speed` that runs in a contender's processes."""
 
+import functools
 import resource
-import time
+import timeit
 from multiprocessing import connection
 
 
@@ -16,7 +17,9 @@ def serve(address, run):
         driver.send([run(1) for _ in range(3)])
         while steps := driver.recv():
             run(1)  # Lines the processes up and refills the caches.
-            start = time.perf_counter()
-            run(steps)
-            driver.send((time.perf_counter() - start) / steps)
+            # The difference leaves out what a call costs once, such as the last checks of `fit`.
+            short, long = (
+                timeit.timeit(functools.partial(run, n), number=1) for n in (1, 1 + steps)
+            )
+            driver.send((long - short) / steps)
         driver.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)

@@ -130,8 +130,17 @@ def ask(links, steps):
     return max(link.recv() for link in links)
 
 
+def first_guess(links):
+    """Returns a step's seconds, from a turn that is long enough to outweigh the noise."""
+    steps = 2
+    while (seconds := ask(links, steps)) * steps < 0.1:
+        steps *= 4
+    return seconds
+
+
 def measure(workload):
     """Returns each contender's step times in seconds, and its largest process's peak memory."""
+    print(f"Measuring {workload}.", file=sys.stderr, flush=True)
     with contextlib.ExitStack() as stack:
         links, losses = {}, {}
         for name in ONLY.value or FIELDS[workload]:
@@ -140,7 +149,7 @@ def measure(workload):
             if name != "no_exchange":
                 expected = losses.setdefault(CONTENDERS[name].replicas, found)
                 np.testing.assert_allclose(found, expected, rtol=2e-3, err_msg=f"{name}'s losses")
-        steps = {name: max(3, round(SECONDS.value / ask(links[name], 3))) for name in links}
+        steps = {name: max(3, round(SECONDS.value / first_guess(links[name]))) for name in links}
         times = {name: [] for name in links}
         for _ in range(ROUNDS.value):
             for name in links:

@@ -10,6 +10,7 @@ from jaxdist.cluster._links import Trip, links
 from jaxdist.cluster._sigterm import SecondKeyboardInterrupt, Stop, stop_on_signals, stop_on_sigterm
 from jaxdist.cluster._spec import ClusterSpec
 from jaxdist.cluster.health import busy, checked_timeout, launch_collective, name_ranks
+from jaxdist.cluster.host.tuning import release_stranded_memory
 
 __all__ = [
     "ClusterSpec",
@@ -27,6 +28,7 @@ __all__ = [
     "launch_collective",
     "links",
     "name_ranks",
+    "release_stranded_memory",
     "require_same",
     "stop_on_signals",
     "stop_on_sigterm",

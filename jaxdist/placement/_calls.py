@@ -97,6 +97,7 @@ class Call:
     def __call__(self, *args: Any) -> Any:
         if self._compiled is None:
             self.compile(*args)
+        cluster.release_stranded_memory()
         with jax.disable_jit(False):
             if self._mesh.is_multi_process:
                 return cluster.launch_collective(self._what, self._compiled, *args)

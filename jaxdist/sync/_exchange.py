@@ -66,6 +66,7 @@ class Exchange:
     _ledger: Ledger = dataclasses.field(default_factory=Ledger)
     _mesh: Mesh | None = None  # As for `Axis`.
     _has_courier: bool = False  # Whether delayed syncs are carried outside of the step.
+    _leaves_sums: bool = False  # Whether the caller of the hook divides, and `mean` does not.
 
     @property
     def _axis(self) -> Axis:
@@ -123,6 +124,9 @@ class Exchange:
                     parts = [load, extra] if extra else [load]
                     dtypes = [wire_dtype, *(array.dtype for array in extra[:1])]
                     results = _wire.narrow_mean(parts, dtypes, self._axis)
+                elif self._leaves_sums:
+                    flat = self._axis.sum(_wire.flatten(load + extra))
+                    results = _wire.unflatten(flat, load + extra)
                 else:
                     results = _wire.mean(load + extra, self._axis)
             means.update(zip(members, results, strict=False))

@@ -21,7 +21,7 @@ from tests.cluster import jobs
 HELLO = jobs.SCRIPTS / "hello.py"
 
 ALONE = """
-import ctypes, sys, jax, jaxdist
+import ctypes, resource, sys, jax, jaxdist, numpy, optax
 from tests.cluster.jobs import report
 
 for _ in range(2):
@@ -30,6 +30,17 @@ for _ in range(2):
 libc = ctypes.CDLL(None)
 libc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t
 report(on_heap=libc.malloc(1 << 26) < libc.sbrk(0))  # Otherwise glibc maps so large a block.
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+trainer = jaxdist.DataParallel(lambda w, x, key: x * w, optax.sgd(0.1))
+state, _ = trainer.step(trainer.init(0.0), numpy.ones(3))
+before = resident()
+blocks = [numpy.ones(1 << 26, "uint8") for _ in range(4)]
+del blocks
+trainer.step(state, numpy.ones(3))
+report(kept=resident() - before)
 """
 
 
@@ -65,6 +76,7 @@ class TuningTest(parameterized.TestCase):
         self.assertEqual((found["devices"], found["joined"]), (3, False))
         if platform.libc_ver()[0] == "glibc":
             self.assertEqual(found["on_heap"], tuned)
+            self.assertLess(found["kept"], 1 << 26)
 
 
 class AloneTest(parameterized.TestCase):

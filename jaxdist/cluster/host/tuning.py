@@ -12,9 +12,39 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 
+_LEAST_GROWTH = 2**22
+
 
 def enabled() -> bool:
     return os.environ.get("JAXDIST_TUNE", "1").lower() not in ("0", "false", "no", "off")
+
+
+class _Heap:
+    """Gives back the blocks that glibc keeps but cannot use again.
+
+    It aligns a block by cutting crumbs off its ends. While a thread's cache holds those, the freed
+    block is too small for the same request, and the heap grows by another.
+    """
+
+    def __init__(self, libc: ctypes.CDLL) -> None:
+        self._libc = libc
+        libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
+        self._start = self._end = libc.sbrk(0)
+
+    def trim_if_grown(self) -> None:
+        end = self._libc.sbrk(0)
+        if end - self._end > max(_LEAST_GROWTH, (end - self._start) // 32):
+            self._libc.malloc_trim(0)
+            self._end = self._libc.sbrk(0)
+
+
+_heap: _Heap | None = None
+
+
+def release_stranded_memory() -> None:
+    """Keeps `keep_freed_memory` from costing memory. It is free unless the heap has grown."""
+    if _heap:
+        _heap.trim_if_grown()
 
 
 def keep_freed_memory() -> None:
@@ -24,7 +54,9 @@ def keep_freed_memory() -> None:
     )
     if users_own or platform.libc_ver()[0] != "glibc":
         return
-    mallopt = ctypes.CDLL(None).mallopt
+    global _heap
+    libc = ctypes.CDLL(None)
+    _heap, mallopt = _Heap(libc), libc.mallopt
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)
     mallopt(_M_ARENA_MAX, 1)  # Other arenas map their large blocks whatever the settings above.

@@ -44,9 +44,10 @@ class Hooks:
     def buckets(self) -> Buckets:
         return tuple(self.exchange._ledger.buckets.items())
 
-    def reduce_gradients(self, grads: Arrays, riders: Arrays) -> Result:
+    def reduce_gradients(self, grads: Arrays, riders: Arrays, leaves_sums: bool = False) -> Result:
         ordered = {name: grads[name] for name in self.updater.task.layout.trained}
-        return self._call("reduce_gradients", ordered, riders, self.state, self.exchange)
+        exchange = dataclasses.replace(self.exchange, _leaves_sums=leaves_sums)
+        return self._call("reduce_gradients", ordered, riders, self.state, exchange)
 
     def sync_parameters(
         self, values: Arrays, riders: Arrays, state: StrategyState, has_courier: bool = False

@@ -20,6 +20,7 @@ from jaxdist.steps._step import Details, Report
 from jaxdist.steps.packing import scaled
 from jaxdist.steps.per_replica._hooks import Hooks, floating
 from jaxdist.steps.per_replica._own_rows import OwnRows, Padded, TrueSizes
+from jaxdist.sync import GradAllReduce
 
 _SUMS = "loss and metric sums"
 
@@ -34,17 +35,22 @@ def shared_step(
 
     flat, unravel = ravel_pytree(result.sums)
     statistics = {} if own_rows.shares_keys else floating(result.changed)
-    grads, riders, state = hooks.reduce_gradients(grads, {_SUMS: flat, **statistics})
+    riders = {_SUMS: flat, **statistics}
+    # Dividing in the optimizer's own pass spares one over all gradients. float16 sums overflow.
+    is_plain = task.setup.strategy == GradAllReduce() and not statistics
+    leaves_sums = is_plain and all(x.dtype != jnp.float16 for x in (flat, *grads.values()))
+    grads, riders, state = hooks.reduce_gradients(grads, riders, leaves_sums)
+    to_sum = 1 if leaves_sums else hooks.exchange.size
     if hooks.exchange.size > 1 and riders[_SUMS] is flat:
         raise ValueError(
             f"{type(task.setup.strategy).__name__}.reduce_gradients must also average `riders`, "
             "the sums of the loss and metrics. Pass them to exchange.mean, or set `local = True` "
             "on the class."
         )
-    sums = unravel(riders[_SUMS] * hooks.exchange.size)
+    sums = unravel(riders[_SUMS] * to_sum)
     changed = result.changed if own_rows.shares_keys else _agreed(task, own_rows, result, riders)
 
-    scale = safe_divide(divisor * hooks.exchange.size, sums["loss"]["weight"])
+    scale = safe_divide(divisor * to_sum, sums["loss"]["weight"])
     values, figures = updater.apply(grads, scale, sums, changed)
     if "overflowed" in figures:
         skipped = figures["overflowed"]
