@@ -2,15 +2,17 @@
 
 python -m benchmarks.startup [--weights=60,400,1000]
 
-Each figure comes from a new process with two CPU devices, and leaves out the imports.
+Each figure is the median of three new processes with two CPU devices, and leaves out the imports.
 """
 
 import concurrent.futures
 import multiprocessing
 import time
 
+import numpy as np
 from absl import app, flags
 
+RUNS = 3
 WEIGHTS = flags.DEFINE_list("weights", ["60", "400", "1000"], "The numbers of weight arrays.")
 
 
@@ -38,7 +40,8 @@ def main(_):
     fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
     with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
         for count in map(int, WEIGHTS.value):
-            ours, theirs = pool.map(first_step, ("jaxdist", "jit"), (count, count))
+            runs = list(pool.map(first_step, ["jaxdist", "jit"] * RUNS, [count] * 2 * RUNS))
+            ours, theirs = np.median(np.reshape(runs, (RUNS, 2, 2)), axis=0)
             ratios = " | ".join(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
             print(f"| {count} | {ours[0]:.1f} | {theirs[0]:.1f} | {ratios} |", flush=True)
 

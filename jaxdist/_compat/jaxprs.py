@@ -106,6 +106,21 @@ def copied_inputs(jaxpr: Any) -> Callable[[Any], int | None]:
     return source
 
 
+def zero_outputs(jaxpr: Any) -> list[bool]:
+    """Says of each output whether it only repeats a literal whose bits are all zero."""
+    inner, zeros = opened(jaxpr)[0], set()
+
+    def is_zero(var: Any) -> bool:
+        if isinstance(var, core.Literal):
+            return isinstance(var.aval.dtype, np.dtype) and not any(np.asarray(var.val).tobytes())
+        return var in zeros
+
+    for eqn in inner.eqns:
+        if is_copy(eqn) and is_zero(eqn.invars[0]):
+            zeros.add(eqn.outvars[0])
+    return [is_zero(var) for var in inner.outvars]
+
+
 def _passed_through(body: Any) -> list[int | None]:
     """Returns the input that each output repeats, counted from the end."""
     inner, source = opened(body)[0], copied_inputs(body)

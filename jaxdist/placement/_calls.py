@@ -31,7 +31,7 @@ Tuning = Literal["buckets", "sharded", "plain"]
 # JAX 0.10.2 deadlocks on CPU if collectives queue up without bound.
 _MAX_IN_FLIGHT = 4
 # On a CPU a call takes its scratch memory when it is queued, so large calls queue less deep.
-_QUEUED_BYTES = 2**22
+_QUEUED_BYTES = 2**24
 
 
 def compiler_options(platform: str, tuning: Tuning = "buckets") -> dict[str, Any]:

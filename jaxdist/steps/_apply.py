@@ -1,5 +1,6 @@
 """Ends a step, in either program: applies the optimizer, and keeps what the loss changed."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from jaxdist.sync import learning_rate
 _GROWTH_STEPS = 2000  # The loss scale doubles after so many steps without an overflow.
 # An overflow at the least scale has another cause. Skipping those steps would hide it for ever.
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-14, 2.0**24
+_LARGE, _MOST_ALIKE = 2**18, 8
 
 
 class Applied(NamedTuple):
@@ -76,7 +78,7 @@ class Updater:
         split = [b for b in layout.buffers if b.partition and b.entries[0].name in arrays]
         parts = [self.packer.pack(buffer, arrays) for buffer in split]
         whole = [array for name, array in arrays.items() if name not in layout.partitions]
-        return jnp.sqrt(_squares(whole).sum() + _squares_of_parts(layout.mesh, split, parts))
+        return jnp.sqrt(_sum_of_squares(whole) + _squares_of_parts(layout.mesh, split, parts))
 
     def _unless_overflowed(
         self, new: Arrays, stored: Sequence[jax.Array], is_finite: jax.Array
@@ -97,9 +99,21 @@ class Updater:
         }, overflowed
 
 
+def _square(array: jax.Array) -> jax.Array:
+    return jnp.square(jnp.abs(array).astype(jnp.float32))
+
+
 def _squares(arrays: Iterable[jax.Array]) -> jax.Array:
-    sums = [jnp.square(jnp.abs(x).astype(jnp.float32)).sum() for x in arrays]
-    return jnp.array(sums, jnp.float32)
+    return jnp.array([_square(array).sum() for array in arrays], jnp.float32)
+
+
+def _sum_of_squares(arrays: Iterable[jax.Array]) -> jax.Array:
+    """Small arrays of one shape share a kernel. Large ones would keep each other in memory."""
+    alike = collections.defaultdict(list)
+    for i, array in enumerate(arrays):
+        alike[array.shape if array.size < _LARGE else i].append(_square(array))
+    groups = (g[i : i + _MOST_ALIKE] for g in alike.values() for i in range(0, len(g), _MOST_ALIKE))
+    return jnp.array([sum(group[1:], group[0]).sum() for group in groups], jnp.float32).sum()
 
 
 def _squares_of_parts(mesh: Mesh, buffers: Sequence[Buffer], parts: Sequence[jax.Array]) -> Any:

@@ -1,6 +1,7 @@
 """Builds the first training state, and gives a state other weights."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import _names, cluster, placement
-from jaxdist._compat import jaxprs
+from jaxdist._compat import jaxprs, tracing
 from jaxdist.placement import WHOLE, raw
 from jaxdist.steps._setup import Setup
 from jaxdist.steps._sources import Source, given_buffers, on_host, source_of, without_addresses
@@ -53,6 +54,12 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
     }
     loose = dict(placement.broadcast(loose)) if loose and setup.mesh.is_multi_process else loose
 
+    def state_of(params: dict[str, Any]) -> dict[str, Any]:
+        ordered = {name: params[name] for name in layout.trained}
+        optimizer_state = setup.optimizer.init(layout.skeleton.param_tree(ordered))
+        named = _names.named_leaves(optimizer_state, OPTIMIZER)
+        return named | strategy_leaves(setup.strategy.init(ordered))
+
     def build(stored: list[jax.Array], loose: Mapping[str, Any]) -> tuple[jax.Array, list[Any]]:
         packer = Packer(layout)
         values = {MODEL + name: array for name, array in source.make().items()}
@@ -60,11 +67,16 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
         for buffer, array in zip(given, stored, strict=True):
             values |= packer.unpack(buffer, one_copy(layout, buffer, array))
         params = {name: jnp.copy(values[MODEL + name]) for name in layout.trained}
-        optimizer_state = setup.optimizer.init(layout.skeleton.param_tree(params))
-        values |= _names.named_leaves(optimizer_state, OPTIMIZER)
-        values |= strategy_leaves(setup.strategy.init(params))
+        jaxpr, shapes = jax.make_jaxpr(state_of, return_shape=True)(params)
+        arrays = tracing.evaluate(jaxpr, jaxpr.jaxpr.outvars, jax.tree.leaves(params))
+        values |= zip(sorted(shapes), arrays, strict=True)
+        # To join hundreds of arrays of zeros takes long to compile.
+        zeros = set(itertools.compress(sorted(shapes), jaxprs.zero_outputs(jaxpr)))
+        blank = {b for b in built if b.is_flat and all(e.name in zeros for e in b.entries)}
         new = [_stored(layout, buffer, values) for buffer in built]
-        return jnp.array([_is_finite(array) for array in (*stored, *new)]), new
+        new = [jnp.zeros_like(x) if b in blank else x for b, x in zip(built, new, strict=True)]
+        checked = (*stored, *(None if b in blank else x for b, x in zip(built, new, strict=True)))
+        return jnp.array([_has_finite_sum(array) for array in checked]), new
 
     shardings = (layout.sharding(WHOLE), [layout.sharding(buffer.spec) for buffer in built])
     call = placement.Call("init", setup.mesh, build, "sharded", out_shardings=shardings)
@@ -147,8 +159,11 @@ def _stored(layout: Layout, buffer: Buffer, values: Mapping[str, Any]) -> jax.Ar
     return joined
 
 
-def _is_finite(array: jax.Array) -> Any:
-    return jnp.isfinite(array).all() if jnp.issubdtype(array.dtype, jnp.inexact) else True
+def _has_finite_sum(array: jax.Array | None) -> Any:
+    """A sum compiles sooner than a test of each number, and only a suspect needs that."""
+    if array is None or not jnp.issubdtype(array.dtype, jnp.inexact):
+        return True
+    return jnp.isfinite(array.sum(dtype=jnp.float32 if array.dtype.itemsize < 4 else None))
 
 
 def _facts(setup: Setup, layout: Layout, source: Source) -> dict[str, str]:
