@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import ClassVar
 
+import numpy as np
 import optax
 
 from jaxdist.sync import _wrap
@@ -44,7 +45,8 @@ class Strategy:
             value = getattr(self, field.name)
             is_code = callable(value) or isinstance(value, optax.GradientTransformation)
             if type(value) is not type(field.default) or value != field.default:
-                shown.append(f"{field.name}={'...' if is_code else value}")
+                text = repr(value.name) if isinstance(value, np.dtype) else value
+                shown.append(f"{field.name}={'...' if is_code else text}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def init(self, params: Arrays) -> StrategyState:

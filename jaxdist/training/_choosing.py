@@ -14,7 +14,7 @@ import optax
 from jaxdist import cluster
 from jaxdist.placement import fetch, is_key, map_rows
 from jaxdist.steps import MODEL, LossFn
-from jaxdist.sync import DiLoCo, GradAllReduce, Strategy
+from jaxdist.sync import DiLoCo, GradAllReduce, LocalSGD, Strategy
 from jaxdist.training import _link
 from jaxdist.training._link import Link
 from jaxdist.training._traffic import in_units
@@ -22,6 +22,7 @@ from jaxdist.training._trainer import DataParallel
 
 _PERIODS = (*(n * 2**power for power in range(12) for n in (4, 5, 6, 7)),)
 _BITS = {"int8": 8.25, "int4": 4.25}  # With their scales.
+_LEAST_FOR_DILOCO = 100  # At short periods its momentum makes training slower, or unstable.
 _MOST_FRAGMENTS = 4  # Each compiles two programs.
 _MARGIN = 1.2  # A sync gets so much more time than it was measured to need.
 
@@ -90,8 +91,10 @@ def choose_strategy(
 ) -> Strategy:
     """Times a step and the link, and returns the most exact strategy that the link is fast for.
 
-    It tries `GradAllReduce()`, then its bfloat16 wire, and then `DiLoCo` with a delay, by rising
-    period. Waiting counts only beyond what the exchange costs between processes of one host.
+    It tries `GradAllReduce()`, then its bfloat16 wire, and then delayed syncs by rising period:
+    `LocalSGD`, and from a period of 100 `DiLoCo`. Waiting counts only beyond what the exchange
+    costs between processes of one host.
+
     Every process calls it, and all get the same answer. Another call may give another, and a
     checkpoint fits only its own strategy, so store the choice with the run.
 
@@ -175,7 +178,8 @@ def _candidates(measures: Measures, rounds: float) -> Iterator[tuple[Strategy, f
             trip = sending / fragments + latency
             delay = min(math.ceil(trip / step), period - 1)
             wait = max(fragments * trip - period * step, trip - delay * step, 0) / period
-            yield DiLoCo(period, fragments=fragments, delay=delay, wire_dtype=wire_dtype), wait
+            local = DiLoCo if period >= _LEAST_FOR_DILOCO else LocalSGD
+            yield local(period, fragments=fragments, delay=delay, wire_dtype=wire_dtype), wait
 
 
 def _time_step(
