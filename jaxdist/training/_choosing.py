@@ -1,6 +1,7 @@
 """Chooses the most exact strategy that a job's link is fast enough for."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import statistics
@@ -24,6 +25,7 @@ _PERIODS = (*(n * 2**power for power in range(12) for n in (4, 5, 6, 7)),)
 _BITS = {"int8": 8.25, "int4": 4.25}  # With their scales.
 _LEAST_FOR_DILOCO = 100  # At short periods its momentum makes training slower, or unstable.
 _MOST_FRAGMENTS = 4  # Each compiles two programs.
+_HARM_OF_DELAY = 3  # A step of delay slows learning about as much as so many more of period.
 _MARGIN = 1.2  # A sync gets so much more time than it was measured to need.
 
 
@@ -91,7 +93,7 @@ def choose_strategy(
 ) -> Strategy:
     """Times a step and the link, and returns the most exact strategy that the link is fast for.
 
-    It tries `GradAllReduce()`, then its bfloat16 wire, and then delayed syncs by rising period:
+    It tries `GradAllReduce()`, then its bfloat16 wire, and then syncs by rising period and delay:
     `LocalSGD`, and from a period of 100 `DiLoCo`. Waiting counts only beyond what the exchange
     costs between processes of one host.
 
@@ -168,18 +170,19 @@ def _candidates(measures: Measures, rounds: float) -> Iterator[tuple[Strategy, f
 
     yield GradAllReduce(), beyond_loopback(measures.nbytes)
     yield GradAllReduce(wire_dtype="bfloat16"), beyond_loopback(2 * measures.weights)
-    for period in _PERIODS:
-        for wire_dtype, bits in _BITS.items():
-            sending = _MARGIN * measures.weights * bits / 8 * link.seconds_per_byte
-            latency = _MARGIN * link.latency
+    delayed = []
+    for period, (wire_dtype, bits) in itertools.product(_PERIODS, _BITS.items()):
+        local = DiLoCo if period >= _LEAST_FOR_DILOCO else LocalSGD
+        sending = measures.weights * bits / 8 * link.seconds_per_byte
+        for fragments in range(1, min(_MOST_FRAGMENTS, period // 2) + 1):
             # Fragments travel one after the other, so each adds its latency.
-            room = (period * step - sending) / max(latency, 1e-9)
-            fragments = int(min(max(room, 1), _MOST_FRAGMENTS, period // 2))
-            trip = sending / fragments + latency
+            trip = _MARGIN * (sending / fragments + link.latency)
             delay = min(math.ceil(trip / step), period - 1)
             wait = max(fragments * trip - period * step, trip - delay * step, 0) / period
-            local = DiLoCo if period >= _LEAST_FOR_DILOCO else LocalSGD
-            yield local(period, fragments=fragments, delay=delay, wire_dtype=wire_dtype), wait
+            strategy = local(period, fragments=fragments, delay=delay, wire_dtype=wire_dtype)
+            delayed.append((period + _HARM_OF_DELAY * delay, strategy, wait))
+    for _, strategy, wait in sorted(delayed, key=lambda candidate: candidate[0]):
+        yield strategy, wait
 
 
 def _time_step(

@@ -268,7 +268,8 @@ class FlagFilesTest(parameterized.TestCase):
     @parameterized.parameters(
         jaxdist.GradAllReduce(),
         jaxdist.GradAllReduce(wire_dtype="bfloat16"),
-        jaxdist.DiLoCo(12, fragments=4, delay=3, wire_dtype="int4"),
+        jaxdist.LocalSGD(8, fragments=4, delay=2, wire_dtype="int8"),
+        jaxdist.DiLoCo(112, fragments=4, delay=3, wire_dtype="int4"),
     )
     def test_a_chosen_strategy_is_stored_whole(self, strategy):
         stored = json.loads(json.dumps({"seed": 0, **_strategy_flags.describe(strategy)}))

@@ -33,6 +33,18 @@ class ChoosingTest(parameterized.TestCase):
         self.assertLess(busy, strategy.period * STEP / 0.9)
         self.assertLess(busy / strategy.fragments, (strategy.delay + 0.12 * strategy.period) * STEP)
 
+    def test_short_periods_have_no_outer_momentum(self):
+        self.assertIsInstance(choice(10).strategy, jaxdist.LocalSGD)
+        self.assertIsInstance(choice(0.1).strategy, jaxdist.DiLoCo)
+
+    def test_a_distant_peer_lengthens_the_period_and_not_just_the_delay(self):
+        strategy = choice(5, latency=0.1).strategy
+        self.assertLessEqual(strategy.delay, strategy.period / 2)
+
+    def test_the_choice_prints_as_python(self):
+        strategy = choice(10).strategy
+        self.assertEqual(eval(f"jaxdist.{strategy}"), strategy)
+
     def test_options_that_rule_local_steps_out(self):
         found = choice(10, fits=lambda strategy: not strategy.local)
         self.assertEqual(found.strategy, jaxdist.GradAllReduce(wire_dtype="bfloat16"))
