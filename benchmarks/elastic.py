@@ -85,7 +85,10 @@ def broken_run(workdir):
     with jobs.hosts(4) as hosts, contextlib.ExitStack() as stack:
 
         def start(number):
-            return stack.enter_context(jobs.Job([*hosts[number], *torchrun(number, workdir)]))
+            command = [*hosts[number], *torchrun(number, workdir)]
+            return stack.enter_context(
+                jobs.Job(command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+            )
 
         stack.enter_context(jobs.Job([*hosts[3], sys.executable, "-c", STORE])).wait_for("up")
         began, agents = time.time(), {number: start(number) for number in range(3)}

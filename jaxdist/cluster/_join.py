@@ -176,10 +176,16 @@ def _await_coordinator(coordinator: str, timeout: float) -> tuple[str, str]:
 def _absence(fault: Fault) -> TimeoutError:
     if log := FaultLog.of_launcher():
         log.add("verdict", fault)
-    return TimeoutError(
-        f"{fault}. Check that every process was started, with the same coordinator and size, "
-        "and that no firewall lies between them; or raise `timeout`."
+    advice = (
+        "Check that every process was started, with the same coordinator and size, and that no "
+        "firewall lies between them; or raise `timeout`."
     )
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        advice += (
+            " If torchrun has lost the host of rank 0, it may still give out that address: start "
+            "it with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+        )
+    return TimeoutError(f"{fault}. {advice}")
 
 
 def _leave_if_a_peer_is_gone() -> None:
