@@ -34,6 +34,7 @@ time.sleep(1e6)
 def train(workdir):
     options = ["--recipe=language_model", f"--steps={STEPS.value}", f"--workdir={workdir}"]
     options += ["--checkpoint_every=40", "--log_every=5", "--eval_every=1000000"]
+    options += ["--learning_rate=1e-4"]  # At the usual rate, rounding alone moves the loss by 1%.
     return ["-m", "jaxdist", "train", *options]
 
 

@@ -43,7 +43,7 @@ def run(folder, steps, limit):
             time.sleep(0.05)
     if job.returncode:
         sys.exit(job.returncode)
-    return [peaks[pid] for pid in sorted(peaks)]
+    return [peaks[pid] for pid in sorted(peaks)][-4:]  # The first child is the launcher's guard.
 
 
 def main(_):

@@ -31,7 +31,7 @@ Tuning = Literal["buckets", "sharded", "plain"]
 # JAX 0.10.2 deadlocks on CPU if collectives queue up without bound.
 _MAX_IN_FLIGHT = 4
 # On a CPU a call takes its scratch memory when it is queued, so large calls queue less deep.
-_QUEUED_BYTES = 2**24
+_QUEUED_BYTES, _ALONE_BYTES = 2**24, 2**26
 
 
 def compiler_options(platform: str, tuning: Tuning = "buckets") -> dict[str, Any]:
@@ -59,6 +59,7 @@ class Call:
 
     Attributes:
         max_in_flight: How many calls a loop may leave unfinished.
+        runs_alone: Whether a loop should finish those before the next call, to save memory.
     """
 
     def __init__(
@@ -73,7 +74,8 @@ class Call:
         self._jitted = jax.jit(fn, **jit_args)
         self._traced: Any = None
         self._compiled: Any = None
-        self.max_in_flight = _MAX_IN_FLIGHT
+        self._has_run = False
+        self.max_in_flight, self.runs_alone = _MAX_IN_FLIGHT, False
 
     def trace(self, *args: Any) -> Any:
         """Returns JAX's `Traced`. The first arguments given, arrays or their types, decide it."""
@@ -92,12 +94,15 @@ class Call:
             if platform == "cpu":
                 scratch = self._compiled.memory_analysis().temp_size_in_bytes
                 self.max_in_flight = min(1 + _QUEUED_BYTES // (scratch + 1), _MAX_IN_FLIGHT)
+                self.runs_alone = scratch > _ALONE_BYTES
         return self._compiled
 
     def __call__(self, *args: Any) -> Any:
         if self._compiled is None:
             self.compile(*args)
-        cluster.release_stranded_memory()
+        # What a compilation or a restore has freed may have no room for this program's scratch.
+        cluster.release_stranded_memory(always=self.runs_alone and not self._has_run)
+        self._has_run = True
         with jax.disable_jit(False):
             if self._mesh.is_multi_process:
                 return cluster.launch_collective(self._what, self._compiled, *args)

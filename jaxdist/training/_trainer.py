@@ -186,14 +186,14 @@ class DataParallel:
         step = known.take(rows)
         checksum = rows.checksum(state._checksum) if rows.mesh.is_multi_process else 0
         try:
+            if step.call.runs_alone:
+                self._wait(leave=0)
             report, buffers = step.train(buffers, rows)
             new = TrainState(known.task.layout, buffers, number, checksum)
             if step.without_syncs:
                 new = self._courier(step.task.layout).serve(state, new)
             self._in_flight.append(report.metrics["loss"])
-            while len(self._in_flight) > step.call.max_in_flight:
-                if not (oldest := self._in_flight.popleft()).is_deleted():
-                    oldest.block_until_ready()
+            self._wait(leave=step.call.max_in_flight)
         except jax.errors.JaxRuntimeError as error:
             _explanation.raise_if_out_of_memory(error, step, state)
             raise
@@ -354,6 +354,11 @@ class DataParallel:
     @property
     def _rows_at_once(self) -> int:
         return self.replicas.size * self._setup.micro_batches
+
+    def _wait(self, leave: int) -> None:
+        while len(self._in_flight) > leave:
+            if not (oldest := self._in_flight.popleft()).is_deleted():
+                oldest.block_until_ready()
 
     def _mean_model(self, state: TrainState) -> TrainState:
         live_buffers(state)

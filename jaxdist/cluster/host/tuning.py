@@ -31,9 +31,9 @@ class _Heap:
         libc.sbrk.argtypes, libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
         self._start = self._end = libc.sbrk(0)
 
-    def trim_if_grown(self) -> None:
+    def trim(self, always: bool) -> None:
         end = self._libc.sbrk(0)
-        if end - self._end > max(_LEAST_GROWTH, (end - self._start) // 32):
+        if always or end - self._end > max(_LEAST_GROWTH, (end - self._start) // 32):
             self._libc.malloc_trim(0)
             self._end = self._libc.sbrk(0)
 
@@ -41,10 +41,10 @@ class _Heap:
 _heap: _Heap | None = None
 
 
-def release_stranded_memory() -> None:
-    """Keeps `keep_freed_memory` from costing memory. It is free unless the heap has grown."""
+def release_stranded_memory(always: bool = False) -> None:
+    """Keeps `keep_freed_memory` from costing memory. By default it acts only if the heap grew."""
     if _heap:
-        _heap.trim_if_grown()
+        _heap.trim(always)
 
 
 def keep_freed_memory() -> None:
