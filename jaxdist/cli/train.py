@@ -294,12 +294,19 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
             )
         rows = recipe.test_batches[0]
         logits = trainer.predict(state, [rows], lambda model, rows: model(rows["x"]))
-        model = trainer.model(state, gather=True)
-        with cluster.busy("exporting the model"):
+        with cluster.busy("writing the step's program"):
             if leads:
                 trainer.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
+        # A large model has no room beside the state, nor beside the loaded one.
+        cluster.release_stranded_memory(always=True)
+        model = trainer.model(state, gather=True)
+        del state
+        cluster.release_stranded_memory(always=True)
+        with cluster.busy("exporting the model"):
+            if leads:
                 _export(recipe, model, workdir / _workdir.MODEL)
-        del model, state  # A large model has no room beside the loaded one.
+        del model
+        cluster.release_stranded_memory(always=True)
         if leads:
             with cluster.busy("checking the exported model"):
                 loaded, difference = _check_export(workdir / _workdir.MODEL, rows["x"], logits)
