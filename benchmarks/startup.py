@@ -2,7 +2,7 @@
 
 python -m benchmarks.startup [--weights=60,400,1000]
 
-Each figure is the median of three new processes with two CPU devices, and leaves out the imports.
+Each run is a new process with two CPU devices, and leaves out the imports.
 """
 
 import concurrent.futures
@@ -12,7 +12,7 @@ import time
 import numpy as np
 from absl import app, flags
 
-RUNS = 3
+RUNS = flags.DEFINE_integer("runs", 3, "Each figure is the median of so many.")
 WEIGHTS = flags.DEFINE_list("weights", ["60", "400", "1000"], "The numbers of weight arrays.")
 
 
@@ -37,11 +37,12 @@ def main(_):
     print(
         "| weights | jaxdist, s | plain jit, s | ratio | ratio of CPU time |\n|---|---|---|---|---|"
     )
+    kinds = ["jaxdist", "jit"] * RUNS.value
     fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
     with concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
         for count in map(int, WEIGHTS.value):
-            runs = list(pool.map(first_step, ["jaxdist", "jit"] * RUNS, [count] * 2 * RUNS))
-            ours, theirs = np.median(np.reshape(runs, (RUNS, 2, 2)), axis=0)
+            runs = list(pool.map(first_step, kinds, [count] * len(kinds)))
+            ours, theirs = np.median(np.reshape(runs, (-1, 2, 2)), axis=0)
             ratios = " | ".join(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
             print(f"| {count} | {ours[0]:.1f} | {theirs[0]:.1f} | {ratios} |", flush=True)
 
