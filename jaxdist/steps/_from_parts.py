@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdist.steps._state import TrainState, mean_of_replicas
+from jaxdist.steps._state import TrainState, copied, mean_of_replicas
 from jaxdist.steps.packing import OWN_FIRST, Buffer, Layout, Placement
 
 Box = tuple[slice, ...]  # A slice with a start and a stop for each axis.
@@ -47,8 +47,11 @@ class HostState(NamedTuple):
         for array in replacing._buffers if replacing else ():
             if isinstance(array, jax.Array) and not array.is_deleted():
                 array.delete()
-        buffers = [_on_devices(*self.buffers.pop(0)) for _ in self.layout.buffers]
-        return TrainState(self.layout, buffers, self.step)
+        placed = (_on_devices(*self.buffers.pop(0)) for _ in self.layout.buffers)
+        if replacing and self.layout.mesh.devices.flat[0].platform == "cpu":
+            # A step cannot reuse memory that a device has adopted, and would hold the state twice.
+            placed = (jax.block_until_ready(copied(array)) for array in placed)
+        return TrainState(self.layout, list(placed), self.step)
 
 
 def from_parts(template: TrainState, stored: Mapping[str, Any], read: Read) -> HostState:
