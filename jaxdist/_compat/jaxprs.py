@@ -112,7 +112,8 @@ def zero_outputs(jaxpr: Any) -> list[bool]:
 
     def is_zero(var: Any) -> bool:
         if isinstance(var, core.Literal):
-            return isinstance(var.aval.dtype, np.dtype) and not any(np.asarray(var.val).tobytes())
+            is_number = isinstance(getattr(var.aval, "dtype", None), np.dtype)
+            return is_number and not any(np.asarray(var.val).tobytes())
         return var in zeros
 
     for eqn in inner.eqns:
