@@ -37,7 +37,7 @@ class Details:
 
     @functools.cached_property
     def _values(self) -> dict[str, float]:
-        return dict(zip(self._names, np.asarray(self._vector).tolist(), strict=True))
+        return dict(zip(self._names, jax.device_get(self._vector).tolist(), strict=True))
 
     @property
     def weights(self) -> dict[str, float]:
