@@ -11,7 +11,12 @@ import numpy as np
 from jax._src import core
 from jax._src.export.shape_poly import _DimExpr
 
-_OPERATIONS = {"floordiv": np.floor_divide, "mod": np.mod, "max": np.maximum, "min": np.minimum}
+_OPERATIONS: dict[str, np.ufunc] = {
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "max": np.maximum,
+    "min": np.minimum,
+}
 _EQUALS = _DimExpr.__eq__
 
 _lock = threading.Lock()

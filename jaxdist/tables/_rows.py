@@ -188,7 +188,7 @@ def _place(layout: Layout, line: int, column: int) -> str:
 
 def _fitted(rows: Rows, layout: Layout, dtype: np.dtype) -> Rows:
     if (bad := _numbers.unfit(rows.values, dtype)).any():
-        row, column = np.argwhere(bad)[0]
+        row, column = np.argwhere(bad)[0].tolist()
         value = str(rows.values[row, column]).removesuffix(".0")
         raise ValueError(
             f"{_place(layout, rows.lines[row], column)}: {value} does not fit in {dtype}."
