@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 
 from jaxdist import cluster
+from jaxdist.placement import numbers
 from jaxdist.steps import NON_FINITE_ADVICE, Details
 
 _T = TypeVar("_T")
@@ -148,15 +148,11 @@ class Meter:
 
 def _readings(metrics: Mapping[str, Any], details: Details) -> Readings:
     weights = details.weights
-    readings = {name: (_number(value), weights.get(name, 1.0)) for name, value in metrics.items()}
+    readings = {name: (float(numbers(x)), weights.get(name, 1.0)) for name, x in metrics.items()}
     readings.setdefault("gradient_norm", (details.gradient_norm, readings["loss"][1]))
     if details.overflowed:  # The step changed nothing, so what overflowed in it does not count.
         return {name: (x, w if math.isfinite(x) else 0) for name, (x, w) in readings.items()}
     return readings
-
-
-def _number(value: Any) -> float:
-    return float(np.asarray(value))
 
 
 def _time_when_ready(array: jax.Array) -> float:

@@ -12,7 +12,7 @@ from jaxdist.placement._batches import (
     narrowed,
     placed_counts,
 )
-from jaxdist.placement._calls import Call, fetch, on_replicas, place, tracing_on
+from jaxdist.placement._calls import Call, fetch, numbers, on_replicas, place, tracing_on
 from jaxdist.placement._local_batch import LocalBatch, LocalBatches
 from jaxdist.placement._rank_zero import broadcast
 
@@ -33,6 +33,7 @@ __all__ = [
     "is_key",
     "map_rows",
     "narrowed",
+    "numbers",
     "on_replicas",
     "place",
     "placed_counts",

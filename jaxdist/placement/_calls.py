@@ -118,8 +118,15 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
 def from_parts(
     shape: tuple[int, ...], sharding: NamedSharding, part: Callable[[Any], np.ndarray]
 ) -> jax.Array:
-    with jax.transfer_guard("allow"):  # This transfer is meant, but JAX counts it as implicit.
+    # This transfer is meant, but JAX counts it as implicit.
+    with jax.transfer_guard_host_to_device("allow"):
         return jax.make_array_from_callback(shape, sharding, part)
+
+
+def numbers(array: Any) -> Any:
+    """Returns a small array as Python numbers, in a fraction of `jax.device_get`'s time."""
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.asarray(array).tolist()
 
 
 @functools.lru_cache(maxsize=256)

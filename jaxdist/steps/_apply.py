@@ -15,7 +15,7 @@ from jaxdist import _names
 from jaxdist.losses import Sums, safe_divide
 from jaxdist.placement import WHOLE, on_replicas
 from jaxdist.steps._loss_trace import Arrays, Task
-from jaxdist.steps.packing import LOSS_SCALE, MODEL, OPTIMIZER, Buffer, Packer, Update, under
+from jaxdist.steps.packing import LOSS_SCALE, MODEL, OPTIMIZER, Buffer, Packer, Update, update_for
 from jaxdist.sync import learning_rate
 
 _GROWTH_STEPS = 2000  # The loss scale doubles after so many steps without an overflow.
@@ -40,13 +40,8 @@ class Updater:
 
     @classmethod
     def of(cls, task: Task, buffers: Sequence[jax.Array]) -> "Updater":
-        layout = task.layout
-        packer = Packer(layout)
-        values = packer.unpack_all(buffers)
-        model = under(MODEL, values)
-        params = {name: model[name] for name in layout.trained}
-        update = Update.of(task.setup, layout.skeleton, params)
-        return cls(task, packer, values, update)
+        packer = Packer(task.layout)
+        return cls(task, packer, packer.unpack_all(buffers), update_for(task.setup, task.layout))
 
     def learning_rate(self, values: Mapping[str, jax.Array]) -> jax.Array | None:
         return learning_rate(_names.refill(self.update.state, values, OPTIMIZER))

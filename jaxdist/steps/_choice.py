@@ -15,7 +15,7 @@ from jaxdist.steps._passes import slice_sizes
 from jaxdist.steps._step import Step
 from jaxdist.steps._verdict import Verdict
 from jaxdist.steps.per_replica import Padded, TrueSizes, per_replica_step
-from jaxdist.steps.whole_batch import in_place, whole_batch_step
+from jaxdist.steps.whole_batch import in_place, sharing_the_update, whole_batch_step
 
 _IN_PLACE = (
     "its large weights outweigh the activations: they stay split over the devices, and the "
@@ -123,7 +123,8 @@ class Steps:
         key = (task is None, rows.size, share, rows.deal(share).real_rows() is None)
         if key not in self._built:
             traces = self._slices(rows.size, replicas=1)
-            self._built[key] = whole_batch_step(task or self.task, traces, share, reason)
+            task = task or sharing_the_update(self.task)
+            self._built[key] = whole_batch_step(task, traces, share, reason)
         return self._built[key]
 
     def _true_sizes(self, rows: Rows, objection: str) -> Step:

@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxdist.losses import Summary, Sums
-from jaxdist.placement import SPLIT, WHOLE, Call, Deal, Rows
+from jaxdist.placement import SPLIT, WHOLE, Call, Deal, Rows, numbers
 from jaxdist.steps._loss_trace import Task
+from jaxdist.steps.packing import MODEL, under
 
 Metrics = dict[str, jax.Array]
 Buckets = tuple[tuple[str, tuple[tuple[str, ...], float]], ...]  # The items of a `Ledger`.
@@ -37,7 +38,7 @@ class Details:
 
     @functools.cached_property
     def _values(self) -> dict[str, float]:
-        return dict(zip(self._names, jax.device_get(self._vector).tolist(), strict=True))
+        return dict(zip(self._names, numbers(self._vector), strict=True))
 
     @property
     def weights(self) -> dict[str, float]:
@@ -106,7 +107,8 @@ class Step:
     def _call(self, fn: Callable[..., Any]) -> Call:
         setup, layout = self.task.setup, self.task.layout
         tuning: Any = "buckets" if self.view == "per_replica" else "plain"
-        tuning = "sharded" if layout.partitions else tuning
+        if under(MODEL, layout.partitions) or (layout.partitions and setup.shard_optimizer):
+            tuning = "sharded"
         whole = layout.sharding(WHOLE)
         if not self.task.training:
             return Call("an evaluation step", layout.mesh, fn, tuning, out_shardings=whole)

@@ -10,6 +10,7 @@ import jaxdist
 from tests import models
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01, eps=1e-3))
+AVERAGING = optax.stateless(lambda grads, _: jax.lax.pmean(grads, jaxdist.REPLICA_AXIS))
 RNG = np.random.default_rng(0)
 SHAPES = {"table": (600, 512), "w": (512, 512), "b": (512,)}
 MODEL = {name: RNG.normal(size=shape).astype("f") / 20 for name, shape in SHAPES.items()}
@@ -19,8 +20,12 @@ def loss_fn(m, tokens, key=None):
     return jnp.tanh(m["table"][tokens] @ m["w"] + m["b"]) ** 2
 
 
-def make(loss=loss_fn, replicas=4, **options):
-    return jaxdist.DataParallel(loss, OPTIMIZER, replicas=replicas, **options)
+def centered(m, tokens, key=None):
+    return jax.nn.standardize(loss_fn(m, tokens), axis=0) ** 4
+
+
+def make(loss=loss_fn, optimizer=OPTIMIZER, replicas=4, **options):
+    return jaxdist.DataParallel(loss, optimizer, replicas=replicas, **options)
 
 
 class InPlaceTest(parameterized.TestCase):
@@ -33,6 +38,20 @@ class InPlaceTest(parameterized.TestCase):
         models.assert_close((trainer.model(state), losses), expected)
         reasons = [trainer.explain(state, batch).reason for batch in batches[1:3]]
         self.assertEqual(["stay split" in reason for reason in reasons], [True, False])
+
+    def test_devices_share_the_update_of_a_loss_that_mixes_rows(self):
+        batches = [RNG.integers(600, size=size) for size in (1000, 333, 1000)]
+        trainer, oracle = make(centered), jax.value_and_grad(lambda m, x: centered(m, x).mean())
+        state, losses = models.train(trainer, MODEL, batches)
+        expected = models.on_one_device(OPTIMIZER, MODEL, batches, jax.jit(oracle))
+        models.assert_close((trainer.model(state), losses), expected)
+        held = trainer.explain(state, batches[0]).memory.state
+        self.assertAlmostEqual(held / sum(x.nbytes for x in MODEL.values()), 1 + 2 / 4, places=2)
+
+        checkpoints, x = jaxdist.Checkpoints(self.create_tempdir()), batches[0]
+        checkpoints.save(state)
+        pair = [trainer.step(s, x)[0] for s in (checkpoints.restore(trainer.init(MODEL)), state)]
+        models.assert_identical(*((trainer.model(s), trainer.optimizer_state(s)) for s in pair))
 
     def test_the_state_serves_as_before(self):
         trainer, x = make(), np.arange(8)
@@ -59,6 +78,7 @@ class InPlaceTest(parameterized.TestCase):
         {"batch_view": "per_replica"},
         {"strategy": jaxdist.GradAllReduce(2**20)},
         {"shard_optimizer": True},
+        {"optimizer": optax.chain(AVERAGING, OPTIMIZER)},
         {"trainable": "b".__eq__},
         {"loss": lambda m, x, key: loss_fn(m | {"w": jnp.sin(m["w"])}, x)},
     )

@@ -1,7 +1,6 @@
 """Packs a state's arrays into few buffers, and runs the optimizer on those."""
 
 from jaxdist.steps.packing._layout import (
-    LEAST_IN_PLACE,
     LOSS_SCALE,
     LOSS_WEIGHT,
     MODEL,
@@ -22,12 +21,13 @@ from jaxdist.steps.packing._plan import (
     planned_again,
     seed_key,
     strategy_leaves,
+    update_for,
+    with_split_state,
     with_split_weights,
 )
 from jaxdist.steps.packing._update import Update, scaled, widest
 
 __all__ = [
-    "LEAST_IN_PLACE",
     "LOSS_SCALE",
     "LOSS_WEIGHT",
     "MODEL",
@@ -50,7 +50,9 @@ __all__ = [
     "spec_of",
     "strategy_leaves",
     "under",
+    "update_for",
     "weight_partition",
     "widest",
+    "with_split_state",
     "with_split_weights",
 ]

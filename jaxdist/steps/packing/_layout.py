@@ -30,7 +30,7 @@ LOSS_SCALE = "loss_scale"  # With float16: the scale, and the steps since it las
 LOSS_WEIGHT = "loss_weight"  # Under a local strategy: see `per_replica/_local.py`.
 OWN_FIRST = {LOSS_SCALE: (2**15, 0), LOSS_WEIGHT: (0, 0, 0)}  # The first values of these two.
 
-LEAST_IN_PLACE = 2**18  # A weight of fewer numbers is never split just for speed.
+LEAST_MOVED = 2**16  # An array of fewer numbers is never split just for speed.
 _MANY = 16  # Weights in one buffer, from which on their kernels take long to compile.
 
 
@@ -180,7 +180,7 @@ class Layout:
 
     @functools.cached_property
     def _movable(self) -> dict[int, NamedSharding]:
-        places = (i for i, b in enumerate(self.buffers) if b.entries[0].size >= LEAST_IN_PLACE)
+        places = (i for i, b in enumerate(self.buffers) if b.entries[0].size >= LEAST_MOVED)
         return {i: self.sharding(self.buffers[i].spec) for i in places}
 
     def placed(self, buffers: Sequence[jax.Array], donate: bool = False) -> tuple[jax.Array, ...]:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxdist.placement import WHOLE
 from jaxdist.steps._setup import Setup
 from jaxdist.steps._trainable import trained_names
 from jaxdist.steps.packing._layout import (
+    LEAST_MOVED,
     LOSS_SCALE,
     LOSS_WEIGHT,
     MODEL,
@@ -122,25 +123,39 @@ def planned_again(setup: Setup, layout: Layout, pack: bool = True) -> Layout:
     return dataclasses.replace(again, non_finite=layout.non_finite)
 
 
-def with_split_weights(setup: Setup, layout: Layout, weights: Iterable[str]) -> Layout:
-    """Returns the same buffers, with those weights split that the devices divide evenly.
+def update_for(setup: Setup, layout: Layout) -> Update:
+    entries = under(MODEL, layout.entries)
+    return Update.of(setup, layout.skeleton, {name: entries[name] for name in layout.trained})
 
-    Their optimizer state is split with them. `placed` moves a state between the two layouts.
-    """
-    specs, ends = layout.abstract(), {}
-    for name in weights:
-        spec = specs[MODEL + name]
-        if not padding(spec.shape, partition := split_further(setup, spec), setup.mesh):
-            ends[name] = (spec.shape, partition)
+
+def with_split_weights(setup: Setup, layout: Layout, weights: Iterable[str]) -> Layout:
+    """Returns the same buffers, with those weights split, and the optimizer's state for them."""
+    names = {MODEL + name for name in weights}
+    shapes = {layout.entries[name].shape for name in names}
+    state = (e.name for e in under(OPTIMIZER, layout.entries).values() if e.shape in shapes)
+    return _with_split(setup, layout, {*names, *state})
+
+
+def with_split_state(setup: Setup, layout: Layout) -> Layout:
+    """Returns the same buffers, with the optimizer's large, element-wise state split."""
+    specs, update = under(MODEL, layout.entries), update_for(setup, layout)
+    # Each weight costs a message, which takes longer among more devices.
+    large = (n for n in layout.trained if specs[n].size >= LEAST_MOVED * layout.mesh.size // 2)
+    state = {name for n in large if update.kind(n)[1] for name in update.slots[n].values()}
+    return _with_split(setup, layout, state)
+
+
+def _with_split(setup: Setup, layout: Layout, names: Container[str]) -> Layout:
+    """Splits those arrays that divide evenly. `placed` moves a state between the two layouts."""
 
     def split(buffer: Buffer) -> Buffer:
-        name, shape = buffer.entries[0].name, buffer.entries[0].shape
-        found = ends.get(name.removeprefix(MODEL))
-        if name.startswith(OPTIMIZER):
-            found = next((end for end in ends.values() if end[0] == shape), None)
-        if buffer.is_flat or not found:
+        entry = buffer.entries[0]
+        if buffer.is_flat or entry.name not in names:
             return buffer
-        return dataclasses.replace(buffer, placement=Placement.PARTITIONED, partition=found[1])
+        partition = split_further(setup, jax.ShapeDtypeStruct(entry.shape, entry.dtype))
+        if padding(entry.shape, partition, setup.mesh):
+            return buffer
+        return dataclasses.replace(buffer, placement=Placement.PARTITIONED, partition=partition)
 
     return dataclasses.replace(layout, buffers=tuple(map(split, layout.buffers)))
 

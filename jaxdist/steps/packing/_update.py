@@ -9,7 +9,7 @@ import optax
 from jax import lax
 
 from jaxdist import _names
-from jaxdist._compat import tracing
+from jaxdist._compat import jaxprs, tracing
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps._setup import Setup
 from jaxdist.steps.packing._elementwise import Analysis, Formula, Role
@@ -73,9 +73,13 @@ class Update:
     def of(cls, setup: Setup, skeleton: _names.Skeleton, params: Mapping[str, Any]) -> "Update":
         """Traces once for a trainer and model, though `init` and every program ask."""
         specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in params.items()}
-        if (key := (skeleton, *specs.items())) not in setup.updates:
+        if (key := (skeleton, frozenset(specs.items()))) not in setup.updates:
             setup.updates[key] = cls(setup.optimizer, skeleton, specs, setup.replica_count)
         return setup.updates[key]
+
+    @property
+    def uses_replica_axis(self) -> bool:
+        return jaxprs.uses_axis(self._jaxpr, REPLICA_AXIS)
 
     def _trace(self, params: Mapping[str, Any], replicas: int) -> optax.OptState | None:
         """Traces a step. Returns the types of the state after it, if any of them is wider."""

@@ -26,7 +26,8 @@ def forward(task: Task, trace: LossTrace) -> Forward:
     )
     if jaxprs.uses_axis(trace.jaxpr, REPLICA_AXIS) or any(is_custom):
         fn = as_only_replica(fn)
-    return gathering(task, trace, fn) if task.layout.partitions and task.row_axes else fn
+    is_split = under(MODEL, task.layout.partitions)
+    return gathering(task, trace, fn) if is_split and task.row_axes else fn
 
 
 def as_only_replica(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -1,8 +1,9 @@
-"""Decides whether large weights stay split over the devices, and the activations travel instead.
+"""Decides which large arrays stay split over the devices, so that a step has less to do.
 
-Every device then sees all rows. It multiplies by its own part of each large weight and updates only
-that part, so no gradient travels. But it repeats all the other work. That pays where the weights
-outweigh the activations. The costs were measured on CPUs, so no other platform uses this.
+If the weights do, every device sees all rows. It multiplies by its own part of each large weight
+and updates only that part, so no gradient travels. But it repeats all the other work. That pays
+where the weights outweigh the activations. Otherwise the optimizer's state alone can stay split.
+The costs were measured on CPUs, so no other platform uses this.
 """
 
 import dataclasses
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 
 from jaxdist._compat import jaxprs
 from jaxdist.steps._loss_trace import LossTrace, Task
-from jaxdist.steps.packing import LEAST_IN_PLACE, MODEL, under, with_split_weights
+from jaxdist.steps.packing import MODEL, under, update_for, with_split_state, with_split_weights
 from jaxdist.sync import GradAllReduce
 
+_LEAST_IN_PLACE = 2**18  # Numbers in a weight.
 # Costs are in the time that it takes to compute one more number of an activation.
 _WEIGHT = 1.5  # Sending and updating a weight on every device. It is 2.3, less a margin.
 _MESSAGE = 2**16
@@ -33,7 +35,9 @@ def in_place(task: Task, traces: Callable[[], Sequence[LossTrace]]) -> Task | No
     `traces` gives the loss for each micro-batch of the whole batch.
     """
     setup, layout = task.setup, task.layout
-    sizes = {n: e.size for n, e in under(MODEL, layout.entries).items() if e.size >= LEAST_IN_PLACE}
+    sizes = {
+        n: e.size for n, e in under(MODEL, layout.entries).items() if e.size >= _LEAST_IN_PLACE
+    }
     if not (sizes and _is_allowed(task)):
         return None
     split = layout if setup.shard_weights else with_split_weights(setup, layout, sizes)
@@ -52,6 +56,13 @@ def in_place(task: Task, traces: Callable[[], Sequence[LossTrace]]) -> Task | No
     return dataclasses.replace(task, layout=split, moves_activations=True)
 
 
+def sharing_the_update(task: Task) -> Task:
+    """Returns the task in which each device updates only its part of the large weights."""
+    if task.setup.shard_weights or not _is_allowed(task):
+        return task
+    return dataclasses.replace(task, layout=with_split_state(task.setup, task.layout))
+
+
 def _is_allowed(task: Task) -> bool:
     setup, mesh = task.setup, task.layout.mesh
     if mesh.size == 1 or mesh.devices.flat[0].platform != "cpu" or setup.given_mesh is not None:
@@ -60,6 +71,8 @@ def _is_allowed(task: Task) -> bool:
         return False
     if setup.shard_weights:
         return setup.shard_weights is True
+    if update_for(setup, task.layout).uses_replica_axis:
+        return False
     # Across processes `trainer.model` would need the others.
     is_default = setup.batch_view != "per_replica" and not setup.shard_optimizer
     return task.training and is_default and not mesh.is_multi_process
