@@ -14,6 +14,7 @@ from jaxdist.placement._batches import (
 )
 from jaxdist.placement._calls import Call, fetch, numbers, on_replicas, place, tracing_on
 from jaxdist.placement._local_batch import LocalBatch, LocalBatches
+from jaxdist.placement._prefetch import prefetch
 from jaxdist.placement._rank_zero import broadcast
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "on_replicas",
     "place",
     "placed_counts",
+    "prefetch",
     "raw",
     "tracing_on",
 ]

@@ -142,4 +142,4 @@ def fetch(array: jax.Array | np.ndarray, mesh: Mesh) -> np.ndarray:
     ):
         mesh = getattr(array.sharding, "mesh", mesh)
         _, array = _gatherer(mesh, array.shape, array.dtype, array.sharding)(array)
-    return np.array(array, order="C")
+    return np.array(jax.device_get(array), order="C")

@@ -103,7 +103,7 @@ def _squares(arrays: Iterable[jax.Array]) -> jax.Array:
 
 
 def _sum_of_squares(arrays: Iterable[jax.Array]) -> jax.Array:
-    """Small arrays of one shape share a kernel. Large ones would keep each other in memory."""
+    """Small arrays of one shape share a kernel, to compile sooner. Large ones would take memory."""
     alike = collections.defaultdict(list)
     for i, array in enumerate(arrays):
         alike[array.shape if array.size < _LARGE else i].append(_square(array))

@@ -38,7 +38,7 @@ class TrainState:
     def step(self) -> int:
         """How many steps were taken. Reading it does not wait for the devices."""
         if self._step is None:
-            vars(self)["_step"] = int(np.array(self._buffers[0]))
+            vars(self)["_step"] = placement.numbers(self._buffers[0])
         return vars(self)["_step"]
 
     def tree_flatten(self) -> tuple[tuple[jax.Array, ...], Layout]:

@@ -28,7 +28,7 @@ def evaluate(
         nonlocal totals
         while len(pending) > leave:
             # In float32 a long evaluation would stop counting.
-            sums = jax.tree.map(lambda x: np.array(x, np.float64), pending.popleft())
+            sums = jax.tree.map(lambda x: x.astype(np.float64), jax.device_get(pending.popleft()))
             totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
 
     for number, rows in enumerate(batches):

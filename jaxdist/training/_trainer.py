@@ -311,21 +311,7 @@ class DataParallel:
 
     def prefetch(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields the batches, and starts moving each to the devices a step ahead."""
-        ahead: collections.deque[Any] = collections.deque()
-        largest = 0
-        for batch in batches:
-            if not isinstance(batch, LocalBatch):
-                rows = Rows(batch, self._setup.row_mesh)
-                # One that is to be padded must stay on the host, and the first is compared there.
-                is_full = rows.size == largest and rows.size % self._rows_at_once == 0
-                batch = (
-                    rows.place(rows.deal(rows.least_share())) if is_full and largest else rows.batch
-                )
-                largest = max(largest, rows.size)
-            ahead.append(batch)
-            if len(ahead) > 1:
-                yield ahead.popleft()
-        yield from ahead
+        return placement.prefetch(batches, self._setup.row_mesh, self._setup.micro_batches)
 
     def explain(self, state: TrainState, batch: Any) -> Explanation:
         """Says which program a step on this batch uses and why, and its memory and traffic.
@@ -350,10 +336,6 @@ class DataParallel:
         step, variables, spec = self._named_step(state, batch)
         with placement.tracing_on(self._setup.mesh, "tracing a training step"):
             return jax.make_jaxpr(step)(variables, spec)
-
-    @property
-    def _rows_at_once(self) -> int:
-        return self.replicas.size * self._setup.micro_batches
 
     def _wait(self, leave: int) -> None:
         while len(self._in_flight) > leave:

@@ -113,6 +113,17 @@ class CheckpointsTest(runs.TestCase):
         self.assertEqual(contents(checkpoints.restore(self.fresh, 1, donate=True)), saved[1])
         self.assertTrue(all(array.is_deleted() for array in jax.tree.leaves(self.fresh)))
 
+    def test_a_step_reuses_the_memory_of_a_restored_state(self):
+        def places(state):
+            large = (array for array in jax.tree.leaves(state) if array.size > 1000)
+            return {s.data.unsafe_buffer_pointer() for x in large for s in x.addressable_shards}
+
+        trainer, checkpoints = new_trainer(), jaxdist.Checkpoints(self.folder)
+        state = trainer.init({"w": np.ones((8, 5000), np.float32)})
+        checkpoints.save(state)
+        state = checkpoints.restore(state, donate=True)
+        self.assertEqual(places(state), places(train(trainer, state, 1)))
+
     def test_a_user_without_a_name_as_in_containers(self):
         with mock.patch("pwd.getpwuid", side_effect=KeyError):
             saved = self.save(1)

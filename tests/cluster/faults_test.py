@@ -48,7 +48,10 @@ class FaultsTest(parameterized.TestCase):
 
     @parameterized.parameters((1, "did not join"), (0, "did not answer"))
     def test_rank_that_never_joins(self, rank, cause):
-        self.assert_blames(jobs.launch(FAULTY, "never_join", rank, 2), rank, cause)
+        under_torchrun = {} if rank else {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+        ending = jobs.launch(FAULTY, "never_join", rank, 2, env=under_torchrun)
+        self.assert_blames(ending, rank, cause)
+        self.assertEqual("TORCH_DISABLE_SHARE_RDZV" in ending.stderr, bool(under_torchrun))
 
     def on_two_nodes(self, *args, **flags):
         flags |= {"nnodes": 2, "coordinator": f"127.0.0.1:{free_port()}"}

@@ -287,6 +287,12 @@ class StateTest(parameterized.TestCase):
                 state, _ = trainer.step(state, np.arange(5.0))
         models.assert_close(trainer.model(state), 0.8)
 
+    def test_each_seed_gives_other_keys(self):
+        trainer = make(lambda p, x, key: p * jax.random.normal(key, x.shape), replicas=1)
+        seeds = (0, 1, np.int64(2), -1, 2**32, 2**32 + 1)
+        losses = {float(trainer.step(trainer.init(1.0, s), np.ones(3))[1]["loss"]) for s in seeds}
+        self.assertLen(losses, len(seeds))
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -101,9 +101,14 @@ class Buffer:
             return {self.entries[0].name: stored}
         arrays, start = {}, 0
         for entry in self.entries:
-            piece = stored[..., start : start + entry.size]
-            arrays[entry.name] = piece.reshape((*stored.shape[:-1], *entry.shape))
-            start += entry.size
+            stop, shape = start + entry.size, (*stored.shape[:-1], *entry.shape)
+            if isinstance(stored, jax.Array):  # Indexing takes several times as long to trace.
+                arrays[entry.name] = lax.reshape(
+                    lax.slice_in_dim(stored, start, stop, 1, -1), shape
+                )
+            else:
+                arrays[entry.name] = stored[..., start:stop].reshape(shape)
+            start = stop
         return arrays
 
     def join(self, arrays: Mapping[str, Any], replicas: int, xp: Any = jnp) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -40,7 +41,9 @@ _BUFFER_BYTES = 2**25
 
 def seed_key(seed: int) -> jax.Array:
     """Returns a key of one fixed kind, so that checkpoints do not depend on JAX's settings."""
-    return jax.random.key(seed, impl="threefry2x32")
+    # `jax.random.key` gives the same, but compiles two programs for it.
+    words: Any = np.array(divmod(operator.index(seed) % 2**64, 2**32), np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def strategy_leaves(state: StrategyState) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def plan_layout(
     update = Update.of(setup, skeleton, params)
     specs = {
         "step": jax.ShapeDtypeStruct((), jnp.int32),
-        "seed": jax.eval_shape(seed_key, 0),
+        "seed": seed_key(0),
         **own_leaves(setup),
         **{MODEL + name: spec for name, spec in model.items()},
         **_names.named_leaves(update.state, OPTIMIZER),
