@@ -1,12 +1,18 @@
-"""Seconds from a model on the host to the end of its first step, beside plain `jit`.
+"""Seconds to the end of the first step: beside plain `jit`, and with a filled compilation cache.
 
-python -m benchmarks.startup [--weights=60,400,1000]
+python -m benchmarks.startup [--weights=60,400,1000] [--recipes=classifier,language_model]
 
-Each run is a new process with two CPU devices, and leaves out the imports.
+Each run is a new process. The first table, on two CPU devices, counts from a model on the host. The
+second counts from the start of `jaxdist train`, so it includes the imports.
 """
 
 import concurrent.futures
 import multiprocessing
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
 import time
 
 import numpy as np
@@ -14,6 +20,7 @@ from absl import app, flags
 
 RUNS = flags.DEFINE_integer("runs", 3, "Each figure is the median of so many.")
 WEIGHTS = flags.DEFINE_list("weights", ["60", "400", "1000"], "The numbers of weight arrays.")
+RECIPES = flags.DEFINE_list("recipes", ["classifier", "language_model"], "For `jaxdist train`.")
 
 
 def first_step(kind, count):
@@ -33,6 +40,26 @@ def first_step(kind, count):
     return time.perf_counter() - wall, time.process_time() - processor
 
 
+def two_starts(recipe):
+    """Yields the seconds until `jaxdist train` has logged one step, in two new workdirs."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("first", "second"):
+            log = pathlib.Path(folder, name, "metrics.jsonl")
+            command = [sys.executable, "-m", "jaxdist", "train", f"--recipe={recipe}"]
+            command += [f"--workdir={log.parent}", "--log_every=1"]
+            quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+            started = time.perf_counter()
+            with subprocess.Popen(
+                command, env=os.environ | {"XDG_CACHE_HOME": folder}, **quiet
+            ) as job:
+                while not (log.exists() and log.stat().st_size):
+                    if job.poll() is not None:
+                        sys.exit(f"This command failed: {command}")
+                    time.sleep(0.02)
+                yield time.perf_counter() - started
+                job.kill()
+
+
 def main(_):
     print(
         "| weights | jaxdist, s | plain jit, s | ratio | ratio of CPU time |\n|---|---|---|---|---|"
@@ -45,6 +72,10 @@ def main(_):
             ours, theirs = np.median(np.reshape(runs, (-1, 2, 2)), axis=0)
             ratios = " | ".join(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
             print(f"| {count} | {ours[0]:.1f} | {theirs[0]:.1f} | {ratios} |", flush=True)
+    print("\n| recipe | first start, s | second start, s | ratio |\n|---|---|---|---|")
+    for recipe in RECIPES.value:
+        first, second = np.median([list(two_starts(recipe)) for _ in range(RUNS.value)], axis=0)
+        print(f"| {recipe} | {first:.1f} | {second:.1f} | {second / first:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
