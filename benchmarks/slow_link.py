@@ -27,10 +27,11 @@ from jaxdist import cluster, recipes
 
 READ_EVERY, STRETCH = 10, 100
 EXACT = "GradAllReduce()"
+BY_HAND = "LocalSGD(8, fragments=4, delay=2, wire_dtype='int4')"
 
 CASES = flags.DEFINE_multi_string(
     "case",
-    ["10 0 auto", "10 50 auto", "100 0 auto", "0 0 auto"],
+    ["10 0 auto", "10 50 auto", "100 0 auto", "0 0 auto", f"10 0 {BY_HAND}"],
     "Mbit/s each way (0 for no limit), ms added to each packet, and Python for a strategy or auto.",
 )
 STEPS = flags.DEFINE_integer("steps", 500, "GradAllReduce's steps. The others get twice as many.")
