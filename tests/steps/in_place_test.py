@@ -86,6 +86,11 @@ class InPlaceTest(parameterized.TestCase):
         trainer, x = make(**options), np.arange(8)
         self.assertEqual(trainer.explain(trainer.init(MODEL), x).view, "per_replica")
 
+    def test_sharded_weights_refuse_an_optimizer_with_a_collective(self):
+        trainer = make(optimizer=AVERAGING, shard_weights=True)
+        with self.assertRaisesRegex(ValueError, "optimizer uses REPLICA_AXIS.*Remove"):
+            trainer.step(trainer.init(MODEL), np.arange(8))
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -18,6 +18,7 @@ from jaxdist.steps._loss_trace import LossTrace, Task
 from jaxdist.steps._passes import Pass
 from jaxdist.steps._state import global_values
 from jaxdist.steps._step import Details, Report, Step
+from jaxdist.steps.packing import update_for
 from jaxdist.steps.whole_batch._forward import forward
 
 
@@ -51,6 +52,11 @@ def whole_batch_step(task: Task, traces: Sequence[LossTrace], share: int, reason
     def train(buffers: Sequence[jax.Array], batch: Any, places: Any) -> tuple[Report, Any]:
         result = run(buffers, batch, places)
         if layout.partitions or setup.given_mesh is not None:
+            if update_for(setup, layout).uses_replica_axis:
+                raise ValueError(
+                    "The optimizer uses REPLICA_AXIS, which it does not have with shard_weights or "
+                    "a mesh. Remove that collective: the gradient already covers all rows."
+                )
             # Else a CPU keeps each summed gradient whole until its last use.
             grads = {name: lax.optimization_barrier(grad) for name, grad in result.grads.items()}
             return update(buffers, result._replace(grads=grads))
