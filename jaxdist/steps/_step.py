@@ -107,6 +107,7 @@ class Step:
     def _call(self, fn: Callable[..., Any]) -> Call:
         setup, layout = self.task.setup, self.task.layout
         tuning: Any = "buckets" if self.view == "per_replica" else "plain"
+        # State that is split only for speed is faster with XLA's merged all-reduce.
         if under(MODEL, layout.partitions) or (layout.partitions and setup.shard_optimizer):
             tuning = "sharded"
         whole = layout.sharding(WHOLE)

@@ -41,7 +41,7 @@ _BUFFER_BYTES = 2**25
 
 def seed_key(seed: int) -> jax.Array:
     """Returns a key of one fixed kind, so that checkpoints do not depend on JAX's settings."""
-    # `jax.random.key` gives the same, but compiles two programs for it.
+    # `jax.random.key` would compile two programs, and without x64 drop the upper 32 bits.
     words: Any = np.array(divmod(operator.index(seed) % 2**64, 2**32), np.uint32)
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 

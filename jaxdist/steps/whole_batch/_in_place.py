@@ -16,7 +16,7 @@ from jaxdist.steps._loss_trace import LossTrace, Task
 from jaxdist.steps.packing import MODEL, under, update_for, with_split_state, with_split_weights
 from jaxdist.sync import GradAllReduce
 
-_LEAST_IN_PLACE = 2**18  # Numbers in a weight.
+_LEAST_IN_PLACE = 2**18  # Numbers in a weight. Below `LEAST_MOVED`, a state cannot follow.
 # Costs are in the time that it takes to compute one more number of an activation.
 _WEIGHT = 1.5  # Sending and updating a weight on every device. It is 2.3, less a margin.
 _MESSAGE = 2**16
