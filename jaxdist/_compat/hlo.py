@@ -14,18 +14,18 @@ _CALLED = re.compile(r"(?:body|calls|to_apply|_computations?)=(\{[^}]*\}|%?[\w.-
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
-class Collective(NamedTuple):
+class CompiledCollective(NamedTuple):
     kind: str
     nbytes: float  # Of one device's operands.
     devices: int  # That take part together.
     times: int  # In a call. A loop of unknown length counts as one round.
 
 
-def collectives(text: str, devices: int) -> Iterator[Collective]:
+def collectives(text: str, devices: int) -> Iterator[CompiledCollective]:
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
 
-    def walk(name: str, times: int) -> Iterator[Collective]:
+    def walk(name: str, times: int) -> Iterator[CompiledCollective]:
         for line in bodies.get(name, "").splitlines():
             if match := _COLLECTIVE.search(line):
                 yield _collective(match[1], match[2], match[3], _group_size(line) or devices, times)
@@ -36,7 +36,9 @@ def collectives(text: str, devices: int) -> Iterator[Collective]:
     return walk(next(name for entry, name, _ in found if entry), 1)
 
 
-def _collective(result: str, kind: str, start: str | None, devices: int, times: int) -> Collective:
+def _collective(
+    result: str, kind: str, start: str | None, devices: int, times: int
+) -> CompiledCollective:
     sizes = [
         int(bits or 8) / 8 * math.prod(int(size) for size in shape.split(",") if size)
         for bits, shape in _SHAPE.findall(result)
@@ -48,7 +50,7 @@ def _collective(result: str, kind: str, start: str | None, devices: int, times: 
         nbytes /= devices
     elif kind == "reduce-scatter":
         nbytes *= devices
-    return Collective(kind.replace("-", "_"), nbytes, devices, times)
+    return CompiledCollective(kind.replace("-", "_"), nbytes, devices, times)
 
 
 def _group_size(line: str) -> int | None:

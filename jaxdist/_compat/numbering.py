@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 
 _MAX_FOLDED = 16  # Elements.
 _NEUTRAL = {"add": 0, "mul": 1}
+_REDUCTIONS = {f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or")}
 _FOLDS: dict[str, Any] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
@@ -138,6 +139,10 @@ class Numbering:
         steps = np.tensordot(np.array(view.strides, int), np.indices(view.shape), 1)
         return np.asarray(self._constants[view.base][view.offset + steps])
 
+    def _is_one(self, view: _View) -> bool:
+        repeats = all(stride == 0 for _, stride in view.runs())
+        return repeats and bool(self._value(_View(view.base, (), (), view.offset)) == 1)
+
     def _parameter(self, value: Any) -> Hashable:
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             return tuple(self.outputs(value))
@@ -178,6 +183,8 @@ class Numbering:
             for x, other in (operands, operands[::-1]):
                 if not x.shape and self._value(x) == _NEUTRAL[name]:
                     return [other]
+        if name == "div" and self._is_one(operands[1]):  # As in the mean of one row.
+            return [operands[0].spread(shapes[0], range(len(operands[0].shape)))]
         if name == "convert_element_type" and eqn.invars[0].aval.dtype == dtypes[0]:
             return operands
         if operands and (views := self._moved(name, params, operands, shapes)):
@@ -202,6 +209,8 @@ class Numbering:
         if name == "transpose":
             return [x.spread(shape, np.argsort(params["permutation"]))]
         if name in ("squeeze", "copy") or (name == "reshape" and not params["dimensions"]):
+            return [self._reshaped(x, shape)]
+        if name in _REDUCTIONS and all(x.shape[axis] == 1 for axis in params["axes"]):
             return [self._reshaped(x, shape)]
         if name == "slice":
             return [x.window(params["start_indices"], shape, params["strides"])]

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -17,20 +19,66 @@ _OPERATIONS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
-_EQUALS = _DimExpr.__eq__
+_EQUALS, _HASH = _DimExpr.__eq__, _DimExpr.__hash__
+
+
+class Watcher(Protocol):
+    """Answers for the sizes of one scope. `frame` is that of the code that asks."""
+
+    def equal(self, a: Any, b: Any, frame: FrameType) -> bool: ...
+
+    def hashed_as(self, size: Any, frame: FrameType) -> int | None: ...
+
 
 _lock = threading.Lock()
-_watchers: dict[Any, Callable[[Any, Any], None]] = {}
+_watchers: dict[Any, Watcher] = {}
 
 
-def _equals(size: Any, other: Any) -> bool:
+def _answer(size: Any, other: Any, frame: FrameType) -> bool:
     if _EQUALS(size, other):
         return True
-    note = _watchers.get(size.scope)
+    watcher = _watchers.get(size.scope)
     comparable = other.scope is size.scope if is_symbolic(other) else core.is_constant_dim(other)
-    if note and comparable and is_symbolic(size - other):
-        note(size, other)
+    if watcher and comparable and is_symbolic(size - other):
+        return watcher.equal(size, other, frame)
     return False
+
+
+def _hash(size: Any) -> int:
+    watcher = _watchers.get(size.scope)
+    number = watcher.hashed_as(size, sys._getframe(1)) if watcher else None
+    return _HASH(size) if number is None else hash(number)
+
+
+_PATCHES = {
+    "__eq__": lambda size, other: _answer(size, other, sys._getframe(1)),
+    "__bool__": lambda size: not _answer(size, 0, sys._getframe(1)),
+    "__hash__": _hash,
+}
+_ORIGINALS = {name: vars(_DimExpr)[name] for name in _PATCHES if name in vars(_DimExpr)}
+
+
+class _Agreeable:
+    def equal(self, a: Any, b: Any, frame: FrameType) -> bool:
+        return True
+
+    def hashed_as(self, size: Any, frame: FrameType) -> int | None:
+        return 7 if frame.f_code is _check_patches.__code__ else None
+
+
+def _check_patches() -> None:
+    """Patches that JAX went around would let a wrong branch be saved without a word."""
+    size: Any = jax.export.symbolic_shape("n")[0]
+    _watchers[size.scope] = _Agreeable()
+    try:
+        answers = [size == 7, not (size != 7), not size, size in {7}]  # noqa: SIM202
+    finally:
+        del _watchers[size.scope]
+    if not all(answers):
+        raise RuntimeError(
+            f"jaxdist cannot see how a model compares its dynamic sizes under JAX "
+            f"{jax.__version__}. Upgrade jaxdist, or install an older JAX."
+        )
 
 
 def is_symbolic(size: Any) -> bool:
@@ -38,20 +86,23 @@ def is_symbolic(size: Any) -> bool:
 
 
 @contextlib.contextmanager
-def watching(scope: Any, note: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Calls `note(a, b)` for each `a == b` or `if a` that JAX answers without knowing the sizes."""
-    patched: Any = _DimExpr
-    with _lock:
-        _watchers[scope] = note
-        patched.__eq__, patched.__bool__ = _equals, lambda size: not _equals(size, 0)
+def watching(scope: Any, watcher: Watcher) -> Iterator[None]:
+    """Lets `watcher` answer each `a == b`, `if a` and `hash(a)` that depends on the sizes."""
     try:
+        with _lock:
+            _watchers[scope] = watcher
+            for name, patch in _PATCHES.items():
+                setattr(_DimExpr, name, patch)
+            _check_patches()
         yield
     finally:
         with _lock:
             del _watchers[scope]
-            if not _watchers:
-                patched.__eq__ = _EQUALS
-                del patched.__bool__
+            for name in () if _watchers else _PATCHES:
+                if name in _ORIGINALS:
+                    setattr(_DimExpr, name, _ORIGINALS[name])
+                else:
+                    delattr(_DimExpr, name)
 
 
 def names_in(size: Any) -> set[str]:

@@ -1,14 +1,15 @@
 """The constants of a spec: how they compare, and how they pass through `jit`."""
 
 import dataclasses
+import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdist.program import tracing, trees
+from jaxdist.program import mlir, trees
 
 
 def _hashable(value: Any) -> bool:
@@ -19,27 +20,60 @@ def _hashable(value: Any) -> bool:
     return True
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Immutable:
+    """A JAX array. Its values are read only if it is compared with another one."""
+
+    array: Any
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Immutable):
+            return False
+        pair = self.array, other.array
+        if pair[0] is pair[1] or any(isinstance(x, jax.core.Tracer) for x in pair):
+            return pair[0] is pair[1]
+        a, b = (snapshot(np.asarray(mlir.to_physical(x))) for x in pair)
+        return a == b
+
+
+def snapshot(value: Any, outer: tuple[int, ...] = ()) -> Any:
+    """Returns plain data that is equal for equal values, and that later changes leave alone."""
+    if id(value) in outer:  # It contains itself.
+        return outer.index(id(value)), ...
+    inner = functools.partial(snapshot, outer=(*outer, id(value)))
+    if isinstance(value, jax.Array):
+        return _Immutable(value)
+    if isinstance(value, np.ndarray):
+        content = inner(value.tolist()) if value.dtype == object else value.tobytes()
+        return np.ndarray, value.dtype, value.shape, content
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: inner(item) for key, item in value.items()}
+    if isinstance(value, set):
+        return frozenset(value)
+    if trees.is_dataclass_instance(value):
+        return type(value), [inner(getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    if _hashable(value):
+        return value
+    try:
+        parts = value.__reduce_ex__(2)  # All that a copy of it would be made from.
+    except TypeError:
+        return type(value), id(value)
+    return type(value), [inner(list(p) if isinstance(p, Iterator) else p) for p in parts[1:]]
+
+
 def compatible(a: Any, b: Any) -> bool:
-    """Compares by value. Two objects that can be neither hashed nor compared count as equal.
+    """Compares by value, down to the arrays that an object holds.
 
     Examples:
         >>> compatible([1, 2], (1, 2)), compatible([1, 2], [2, 1])
         (True, False)
     """
-    if a is b:
-        return True
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(compatible, a, b))
-    if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return a.keys() == b.keys() and all(compatible(a[key], b[key]) for key in a)
-    if tracing.is_spec(a) or tracing.is_spec(b):
+    try:
+        return a is b or bool(snapshot(a) == snapshot(b))
+    except (TypeError, ValueError):  # An object's own `==` met an array.
         return False
-    if type(a).__eq__ is not object.__eq__ or type(b).__eq__ is not object.__eq__:
-        try:
-            return bool(a == b)
-        except (TypeError, ValueError):
-            pass
-    return not (_hashable(a) or _hashable(b))
 
 
 @jax.tree_util.register_static

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxdist import _names
-from jaxdist.export import _constants, _state
+from jaxdist.export import _constants, _keras, _state
 from jaxdist.export._loaded import LoadedFunction, LoadedModel
 from jaxdist.export._static import StaticFunction, as_static
 from jaxdist.export._variables import Variables
@@ -89,7 +89,7 @@ def _of_method(model: Any, name: str, variables: Any) -> StaticFunction:
         call = functools.partial(model.apply, method=name)
         return as_static(_taking(call, tracing.positional_names(method)), variables)
     static = as_static(method, variables)
-    if variables is not None:
+    if variables is not None or _keras.layer_of(method) is not None:
         return static
     holder = _holder(model, ())
     return _like(static, lambda m, *args: getattr(m, name)(*args), holder)
@@ -148,6 +148,8 @@ def _of_source(
     model: Any, input_spec: Any, functions: Mapping[str, Any], variables: Any
 ) -> dict[str, Entry]:
     pairs = {name: entry for name, entry in functions.items() if _is_pair(entry)}
+    if pairs and _keras.layer_of(model) is not None:
+        raise TypeError("Give the functions of a Keras model as its methods' names, not as pairs.")
     holder = variables
     if holder is None and pairs:
         holder = _holder(model, [fn for fn, _ in pairs.values()])

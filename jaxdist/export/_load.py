@@ -38,7 +38,7 @@ def _with_names(program: Program, stored: Signature) -> Program:
 
 
 def chosen_programs(
-    manifest: bundles.Manifest, program: Any, function: str | None
+    manifest: bundles.BundleManifest, program: Any, function: str | None
 ) -> dict[str, Program]:
     """Returns the bundle's programs by name: all, the chosen one, or one given in their place."""
     names = list(manifest.functions) if function is None else [manifest.choose(function)]
@@ -50,7 +50,7 @@ def chosen_programs(
     return {function or bundles.CALL: other}
 
 
-def _variables(manifest: bundles.Manifest, stored: Mapping[str, Any]) -> Variables:
+def _variables(manifest: bundles.BundleManifest, stored: Mapping[str, Any]) -> Variables:
     arrays = {weight.name: stored[weight.name] for weight in manifest.weights}
     if manifest.parameters is not None:
         return Variables(arrays, manifest.parameters)
@@ -93,7 +93,7 @@ def load(
             jaxdist, or the weights do not fit `program`.
     """
 
-    def read(manifest: bundles.Manifest) -> LoadedModel:
+    def read(manifest: bundles.BundleManifest) -> LoadedModel:
         programs = chosen_programs(manifest, program, function)
         _check_donation(donate, programs.values())
         stored = _weights.read_weights(manifest.verified(bundles.WEIGHTS))

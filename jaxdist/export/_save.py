@@ -1,5 +1,6 @@
 """`save`: writes a model as a bundle."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -98,8 +99,14 @@ def _gradient(traced: tracing.Traced, platforms: Sequence[str]) -> tuple[bytes, 
         return b"", f"This model was saved without a gradient, as JAX could not make one: {reason}"
 
 
-def _lower(traced: tracing.Traced, platforms: Sequence[str]) -> tuple[bytes, bundles.Function]:
+def _lower(
+    traced: tracing.Traced, platforms: Sequence[str] | None
+) -> tuple[bytes, bundles.Function]:
     """Returns a function's program file, and its entry in the manifest."""
+    if platforms is None:
+        with contextlib.suppress(ValueError):  # Fewer of ROCm's kernels are stable than of CUDA's.
+            return _lower(traced, tracing.PLATFORMS)
+        platforms = [platform for platform in tracing.PLATFORMS if platform != "rocm"]
     code, signature = tracing.lower(traced, platforms, one_device=True)
     gradient, no_gradient = _gradient(traced, platforms)
     module = Program(code, signature)._signed(gradient)
@@ -118,7 +125,7 @@ def save(
     input_names_after_prune: Sequence[str] | Mapping[str, Any] | None = None,
     variables: Any = None,
     constraints: Sequence[str] = (),
-    platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
+    platforms: Sequence[str] | None = None,
 ) -> None:
     """Writes a model as a bundle: a folder that `load` runs without the model's source.
 
@@ -127,9 +134,10 @@ def save(
     in one step. In a job of several processes, one of them calls this.
 
     Args:
-        model: An NNX module or one of its methods, a function, the result of `to_static` or
-            `load`, or with `variables`, a linen module or any `fn(variables, *inputs)`. Arrays
-            that a function only closes over become constants of the program, not weights.
+        model: An NNX module, a Keras model or one of their methods, a function, the result of
+            `to_static` or `load`, or with `variables`, a linen module or any
+            `fn(variables, *inputs)`. Arrays that a function only closes over become constants of
+            the program, not weights.
         path: The local folder to write. Its parents are made.
         input_spec: As for `to_static`. If the model has a spec already, this must be the same, or
             the same with entries left out, which drops those inputs.
@@ -143,13 +151,14 @@ def save(
             For several `functions`, this and `output_spec` are dicts by function.
         variables: The weights that `model` takes as its first argument.
         constraints: Bounds on dynamic sizes, such as `"t <= 64"`. Each call checks them.
-        platforms: Where the bundle can run, from "cpu", "cuda", "rocm" and "tpu".
+        platforms: Where the bundle can run, from "cpu", "cuda", "rocm" and "tpu". By default
+            all, but for "rocm" if JAX cannot store one of the model's operations for it.
 
     Raises:
         FileExistsError: `path` holds something other than a bundle.
         ValueError: The spec is missing or does not fit, a dropped input is needed, a call
-            changes an array that later calls read and `state` does not carry, or a weight is split
-            over several processes.
+            changes an array that later calls read and `state` does not carry, a weight is split
+            over several processes, or one of the `platforms` lacks an operation.
 
     Examples:
         >>> import tempfile

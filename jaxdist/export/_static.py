@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxdist import _names
-from jaxdist.export import _constants, _state
+from jaxdist.export import _constants, _keras, _state
 from jaxdist.export._loaded import LoadedFunction, LoadedModel
 from jaxdist.program import (
     Program,
@@ -141,11 +141,13 @@ class StaticFunction:
         compiled = self._compiled(any(map(_constants.is_stateful, nodes)))
         return _constants.unpack(compiled(packed, values))
 
-    def _parts(self) -> tuple[Callable[..., Any], Any]:
+    def _parts(self, *, saving: bool = False) -> tuple[Callable[..., Any], Any]:
         """Returns a function, and what holds the weights, which is its first argument."""
         model = self._model
         if self.variables is not None:
             return model.apply if hasattr(model, "apply") else model, self.variables
+        if (layer := _keras.layer_of(model)) is not None:
+            return _keras.Stateless(model, saving), _keras.weights(layer)
         if inspect.ismethod(model):
             return model.__func__, model.__self__
         return operator.call, model
@@ -166,8 +168,13 @@ class StaticFunction:
         return self._shared[key]
 
     def _compiled(self, stateful: bool) -> Callable[..., Any]:
-        if ("compiled", stateful) not in self._shared:
-            spec = self.input_spec or []
+        spec = self.input_spec or []
+        if "constants" not in self._shared:
+            leaves = tracing.flatten_specs(spec)[0]
+            self._shared["constants"] = [leaf for leaf in leaves if not tracing.is_spec(leaf)]
+        now = _constants.snapshot(self._shared["constants"])  # One may have been changed in place.
+        if self._shared.get(("traced with", stateful)) != now:
+            self._shared["traced with", stateful] = now
 
             def static_function(packed: Any, values: list[Any]) -> Any:
                 call, owner, (args, kwargs) = _constants.unpack(packed)
@@ -186,7 +193,7 @@ class StaticFunction:
                 "the result of to_static once first."
             )
         args, kwargs = self._shared["latest"] if self.input_spec is None else (self.input_spec, {})
-        call, owner = self._parts()
+        call, owner = self._parts(saving=saving)
         skeleton, arrays = _names.split(_names.in_eval_mode(owner) if saving else owner)
 
         def model(variables: Mapping[str, Any], *values: Any) -> Any:
@@ -247,8 +254,8 @@ def to_static(
     function only closes over is fixed at its first call, as under `jax.jit`.
 
     Args:
-        function: An NNX module or one of its methods, a function, or with `variables`, a linen
-            module or any `fn(variables, *inputs)`.
+        function: An NNX module, a Keras model or one of their methods, a function, or with
+            `variables`, a linen module or any `fn(variables, *inputs)`.
         input_spec: An entry for each argument, by position. An `InputSpec` is an input, and may be
             nested in lists and dicts. Anything else is a constant: a call that omits it gets this
             value, and one that gives another raises.

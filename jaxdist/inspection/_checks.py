@@ -118,7 +118,9 @@ def check(
     return bundles.opened(bundle, lambda manifest: _check(manifest, program, function))
 
 
-def _check(manifest: bundles.Manifest, program: Source | None, function: str | None) -> Report:
+def _check(
+    manifest: bundles.BundleManifest, program: Source | None, function: str | None
+) -> Report:
     programs = chosen_programs(manifest, program, function).values()
     weights = {weight.name: weight for each in programs for weight in each.weights}
     stored = read_weights(bundles.member(manifest.directory, bundles.WEIGHTS))

@@ -81,7 +81,7 @@ def solve(
 
     tied = sorted(set().union(*(compat.names_in(each.difference) for each in wanted)))
     free = [name for name in near if name not in tied]
-    for first in range(len(tied)):  # The size that is chosen last can reach any value.
+    for first in range(len(tied) or 1):  # The size that is chosen last can reach any value.
         names = [*tied[first:], *tied[:first], *free]
         for sizes in itertools.islice(attempts(names, {}), _MAX_STEPS + len(names)):
             if len(sizes) == len(names):

@@ -120,7 +120,7 @@ def callee(op: Any, functions: dict[str, Any]) -> Any:
     return functions.get(op.attributes[attribute].value) if attribute else None
 
 
-class _Walk:
+class _Listing:
     """Numbers each value of the program as it would be with every call expanded."""
 
     def __init__(self, module: Any) -> None:
@@ -196,7 +196,7 @@ class _Walk:
 
 
 def build_graph(module: Any, signature: Signature) -> Graph:
-    walk = _Walk(module)
+    walk = _Listing(module)
     block = mlir.main_block(module)
     args = [walk.new_value(argument.type) for argument in block.arguments]
     if len(signature.platforms) > 1:

@@ -19,7 +19,7 @@ from jaxdist.program._runner import Runner
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
 from jaxdist.program._text import counted
-from jaxdist.program.bundles import Manifest
+from jaxdist.program.bundles import BundleManifest
 
 _NO_GRADIENT = (
     "This program has no gradient. Only a bundle's own program keeps one, since a program file "
@@ -48,7 +48,7 @@ class Program:
         signature: Signature,
         *,
         jaxpr: Any = None,
-        manifest: Manifest | None = None,
+        manifest: BundleManifest | None = None,
         function: str = bundles.CALL,
     ) -> None:
         self._code, self._signature = code, signature
@@ -244,7 +244,7 @@ class Program:
         return Runner(self._code, module, self._signature, gradient)
 
 
-def bundle_program(manifest: Manifest, function: str | None = None) -> Program:
+def bundle_program(manifest: BundleManifest, function: str | None = None) -> Program:
     name = manifest.choose(function)
     code = manifest.verified(bundles.program_file(name)).read_bytes()
     return Program(code, manifest.functions[name].signature, manifest=manifest, function=name)

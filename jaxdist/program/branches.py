@@ -2,7 +2,8 @@
 
 JAX takes `==` on a dynamic size to be false, so a trace of `if x.shape[0] == 1` holds one branch.
 JAX's own code compares sizes too, and many branches are only shortcuts. So the function is traced
-again with each equality true, and the sizes are refused only if it then computes something else.
+again with each equality true, and the sizes are refused unless it then computes the same. For a
+branch of the model's own, the operations must show that, since no trial tries every value.
 """
 
 import collections
@@ -19,6 +20,7 @@ import jax
 from jaxdist._compat import sizes as compat
 from jaxdist.program import _agreement, _equalities, tracing
 from jaxdist.program._equalities import Equality, Sizes
+from jaxdist.program._questions import Questions
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import SYMBOL, InputSpec, Variable, symbols
 
@@ -39,13 +41,15 @@ class _Function:
     parameters: Sequence[str]
     constraints: Sequence[str]
 
-    def trace(self) -> tuple[tracing.Traced, Asked]:
-        """Returns the trace, and how often it took each equality to be false that may be true."""
+    def trace(self, pretended: Sizes | None = None) -> tuple[tracing.Traced, Questions]:
+        """Returns the trace, and the equalities that it took to be false though they may hold."""
         inputs, _ = tracing.describe_inputs(self.specs, self.parameters)
-        scope, asked = tracing.new_scope(self.specs, inputs, self.constraints), Asked()
-        with compat.watching(scope, lambda a, b: asked.update([Equality.of(a, b)])):
+        scope, heard = tracing.new_scope(self.specs, inputs, self.constraints), Questions(pretended)
+        with compat.watching(scope, heard):
             traced = tracing.trace(self.fn, self.specs, self.variables, self.parameters, (), scope)
-        return traced, Asked({e: n for e, n in asked.items() if compat.can_be_zero(e.difference)})
+        possible = {e: n for e, n in heard.asked.items() if compat.can_be_zero(e.difference)}
+        heard.asked = Asked(possible)
+        return traced, heard
 
     def narrowed(self, signature: Signature, sizes: Mapping[str, int | str]) -> "_Function":
         """Returns the function with numbers or other names in the place of dynamic sizes."""
@@ -82,9 +86,10 @@ class _Search:
     ) -> None:
         self._function, self._general, self._results = function, general, results
         self._names = symbols(size for v in general.signature.inputs for size in v.dims)
-        # These are always tried, since `size in {1}` and `len({a, b})` make no comparison.
+        # These are always tried, since `len({a, b})` and `isinstance(a, int)` compare nothing.
         sizes = [jax.export.symbolic_shape(name, scope=general.scope)[0] for name in self._names]
         pairs = [*itertools.combinations(sizes[:_MAX_PAIRED], 2), *((size, 1) for size in sizes)]
+        self._own: set[Equality] = set()
         self._known = {Equality.of(a, b) for a, b in pairs if compat.is_symbolic(a - b)}
 
     def _points(self, case: Case) -> list[Sizes]:
@@ -99,10 +104,12 @@ class _Search:
             found.append(point)
         return found
 
-    def _confirmed(self, function: _Function, asked: Asked) -> Asked:
+    def _confirmed(self, function: _Function, heard: Questions) -> Asked:
         """Leaves out what only collisions in JAX's caches compared, which do not recur."""
+        asked = heard.asked
+        self._own |= heard.own
         if not asked.keys() <= self._known:
-            asked &= function.trace()[1]
+            asked &= function.trace()[1].asked
         self._known |= asked.keys()
         return asked
 
@@ -110,10 +117,26 @@ class _Search:
         asked = Asked()
         with contextlib.suppress(Exception):  # The function may raise anything in a branch.
             function = self._function.narrowed(self._general.signature, sizes)
-            special, asked = function.trace()
-            asked = self._confirmed(function, asked)
+            special, heard = function.trace()
+            asked = self._confirmed(function, heard)
             return _agreement.by_structure(self._general, special, point, self._results), asked
         return False, asked
+
+    def _same_path(self, point: Sizes) -> bool:
+        """Whether the model's own comparisons leave its operations as they are, at these sizes."""
+        if not self._own:
+            return True
+        with contextlib.suppress(Exception):
+            pretended, _ = self._function.trace(point)
+            return _agreement.by_structure(self._general, pretended, point, self._results)
+        return False
+
+    def serves_other_sizes(self, wrong: Collection[Case]) -> bool:
+        """Whether the trace is right at sizes that are nothing special, as it then is at most."""
+        points = self._points(frozenset())
+        if not points or any(all(e.holds(points[-1]) for e in case) for case in wrong):
+            return True
+        return self._same_operations(points[-1], points[-1])[0] or self._same_values(frozenset())
 
     def _same_values(self, case: Case) -> bool:
         general, variables = self._general, self._function.variables
@@ -124,8 +147,8 @@ class _Search:
                     return _agreement.by_value(general, fixed, variables, self._results)
         return False
 
-    def wrong_cases(self, first: Asked) -> list[Case]:
-        first = self._confirmed(self._function, first)
+    def wrong_cases(self, heard: Questions) -> list[Case]:
+        first = self._confirmed(self._function, heard)
         # An entry: whether nothing suggests the case, its size, its equalities, and what was asked
         # without the last one.
         queue = [(False, 1, [each], i, first) for i, each in enumerate(sorted(self._known))]
@@ -148,7 +171,7 @@ class _Search:
                     "many to check. Fix some of the sizes, or give those that are equal one name."
                 )
             same, asked = self._same_operations(sizes, points[-1])
-            if not (same or self._same_values(case)):
+            if not (same or (self._same_path(points[-1]) and self._same_values(case))):
                 wrong.append(case)
                 continue
             for each in asked:
@@ -170,11 +193,18 @@ def trace(
     `kept` chooses the positions of the results that matter, if not all do.
     """
     function = _Function(fn, specs, variables, parameters, constraints)
-    general, asked = function.trace()
+    general, heard = function.trace()
     outputs = general.signature.outputs[: general.signature.results]
     results = None if kept is None else [outputs[i].name for i in kept(outputs)]
-    if not (wrong := _Search(function, general, results).wrong_cases(asked)):
+    search = _Search(function, general, results)
+    if not (wrong := search.wrong_cases(heard)):
         return general
+    if not search.serves_other_sizes(wrong):
+        raise ValueError(
+            "The model computes something else when its sizes are numbers than when they are "
+            "dynamic, as it would after isinstance(size, int) or str(size). Remove that test, or "
+            "give the sizes fixed values in the spec."
+        )
     unsaved = {
         _equalities.excluding(case): " and ".join(each.text for each in sorted(case))
         for case in wrong

@@ -47,12 +47,18 @@ def program_file(function: str) -> str:
     return PROGRAM if function == CALL else f"program.{function}.mlirbc"
 
 
+def _is_cached_file(path: pathlib.Path) -> bool:
+    """Whether this is a link as Hugging Face's cache has them: from `snapshots` into `blobs`."""
+    blobs = (f.with_name("blobs") for f in path.parent.resolve().parents if f.name == "snapshots")
+    return path.resolve().parent in [folder.resolve() for folder in blobs]
+
+
 def member(directory: pathlib.Path, name: str) -> pathlib.Path:
-    """Returns the path of one of a bundle's files, which must be a plain file inside it."""
+    """Returns the path of one of a bundle's files, which must lie inside it or in its cache."""
     path = directory / INCOMING / name
     if not path.exists():
         path = directory / name
-    if not path.resolve().is_relative_to(directory.resolve()):
+    if not (path.resolve().is_relative_to(directory.resolve()) or _is_cached_file(path)):
         raise ValueError(f"{path} links outside the bundle. Replace the link with a copy.")
     if not path.is_file():
         raise ValueError(f"{directory} is not a whole bundle: it has no {name}.")
@@ -69,7 +75,7 @@ class Function:
 
 
 @dataclasses.dataclass(frozen=True)
-class Manifest:
+class BundleManifest:
     directory: pathlib.Path
     functions: dict[str, Function]
     parameters: frozenset[str] | None  # The weights to train. Format 1 does not say.
@@ -155,7 +161,7 @@ def set_aside(directory: pathlib.Path) -> pathlib.Path:
     return directory.with_name(f".{directory.name}.older")
 
 
-def _parse(directory: pathlib.Path, content: Mapping[str, Any]) -> Manifest:
+def _parse(directory: pathlib.Path, content: Mapping[str, Any]) -> BundleManifest:
     if content["format_version"] == 1:
         entries, parameters = {CALL: content}, None
     else:
@@ -171,10 +177,10 @@ def _parse(directory: pathlib.Path, content: Mapping[str, Any]) -> Manifest:
         for name, entry in entries.items()
     }
     checksums = {name: content["files"][name] for name in (*map(program_file, entries), WEIGHTS)}
-    return Manifest(directory, functions, parameters, checksums, content["written_by"]["jax"])
+    return BundleManifest(directory, functions, parameters, checksums, content["written_by"]["jax"])
 
 
-def read(path: str | os.PathLike[str]) -> Manifest:
+def read(path: str | os.PathLike[str]) -> BundleManifest:
     directory = local_path(path)
     if not directory.exists() and set_aside(directory).is_dir():
         directory = set_aside(directory)
@@ -210,7 +216,7 @@ def _stamp(directory: pathlib.Path) -> list[tuple[int, int]]:
     return found
 
 
-def opened(path: str | os.PathLike[str], reader: Callable[[Manifest], _T]) -> _T:
+def opened(path: str | os.PathLike[str], reader: Callable[[BundleManifest], _T]) -> _T:
     """Returns `reader(manifest)`, reading again if a save replaced the files meanwhile."""
     directory = local_path(path)
     for _ in range(_READ_ATTEMPTS):

@@ -17,6 +17,8 @@ from jaxdist.program import mlir, trees
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import InputSpec, Variable, input_variables, is_key, symbols
 
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
@@ -261,9 +263,7 @@ def lower(
     traced: Traced, platforms: Sequence[str] | None, *, one_device: bool = False
 ) -> tuple[bytes, Signature]:
     """Returns portable bytecode for these platforms, or for the default one."""
-    if platforms is not None and (
-        not platforms or not set(platforms) <= {"cpu", "cuda", "rocm", "tpu"}
-    ):
+    if platforms is not None and (not platforms or not set(platforms) <= {*PLATFORMS}):
         raise ValueError(
             f"platforms must list some of 'cpu', 'cuda', 'rocm' and 'tpu', but is {platforms!r}."
         )
@@ -283,11 +283,25 @@ def lower(
                 "The function uses cuDNN's attention, which JAX cannot store. Give "
                 'dot_product_attention implementation="xla" here: the weights stay the same.'
             ) from error
+        able = [p for p in PLATFORMS if _lowers(traced, p)]
+        if lacking := [p for p in platforms or () if able and p not in able]:
+            raise ValueError(
+                f"The model has an operation that JAX cannot store for {' or '.join(lacking)}: "
+                f"{str(error).strip().splitlines()[0].rstrip('.')}. Pass platforms={able}."
+            ) from error
         raise
     devices = 1 if one_device else exported.nr_devices
     return code, dataclasses.replace(
         traced.signature, platforms=tuple(exported.platforms), devices=devices
     )
+
+
+def _lowers(traced: Traced, platform: str) -> bool:
+    try:
+        compat.export(_live(traced), structs_of(traced.jaxpr.in_avals), [platform])
+    except (NotImplementedError, ValueError, RuntimeError):
+        return False
+    return True
 
 
 def _primitives(jaxpr: Any) -> set[str]:

@@ -2,7 +2,9 @@
 
 import itertools
 import pathlib
+import types
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +15,11 @@ from flax import nnx
 
 import jaxdist
 from jaxdist import InputSpec, inspection
+from jaxdist._compat import sizes
 from tests.export.bundles import reloaded
 
 SPECS = [InputSpec(["a", 2]), InputSpec(["b", 2])]
+SETTINGS = types.SimpleNamespace(buckets={1003: "a"})
 
 
 def rows(count, seed=0):
@@ -63,6 +67,10 @@ class BranchesTest(parameterized.TestCase):
         ("tuples", lambda a, b: (a, b) == (2, 4)),
         ("in_a_list", lambda a, b: b in [2, 4]),
         ("in_a_set", lambda a, b: b in {1}),
+        ("in_a_larger_set", lambda a, b: b in {2, 4}),
+        ("in_a_dict", lambda a, b: {3: True}.get(a, False)),
+        ("a_shape_in_a_set", lambda a, b: (a, b) in {(2, 3)}),
+        ("in_an_attribute", lambda a, b: a + 1000 in SETTINGS.buckets),
         ("one_size_in_a_set", lambda a, b: len({a, b}) == 1),
         ("both", lambda a, b: a == 1 and b == 1),
         ("remainder", lambda a, b: a % 2 == 0),
@@ -73,6 +81,21 @@ class BranchesTest(parameterized.TestCase):
         loaded, saved = quietly(by_sizes(condition), SPECS), condition(101, 57)
         for a, b in itertools.product(range(1, 5), repeat=2):
             self.assertEqual(refuses(loaded, rows(a), rows(b)), condition(a, b) != saved, (a, b))
+
+    @parameterized.named_parameters(
+        ("a_set_made_there", lambda a, b: a in {7**i for i in (2, 3)}, "line .* Use a tuple"),
+        ("the_type", lambda a, b: isinstance(a, int), "when its sizes are numbers"),
+    )
+    def test_a_test_whose_sizes_cannot_be_told_is_refused(self, condition, message):
+        with self.assertRaisesRegex(ValueError, message):
+            quietly(by_sizes(condition), SPECS)
+
+    def test_a_patch_that_jax_goes_around_is_noticed(self):
+        with (
+            mock.patch.object(sizes._DimExpr, "__ne__", lambda a, b: True, create=True),
+            self.assertRaisesRegex(RuntimeError, "cannot see how a model compares"),
+        ):
+            reloaded(centre, SPECS[:1])
 
     def test_a_comparison_inside_jit_is_seen_at_every_save(self):
         inner = jax.jit(lambda x: -x if x.shape[0] == 4 else x)
@@ -103,6 +126,7 @@ class BranchesTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("weight_of_zeros", lambda w, x, y: x if x.shape[0] == 2 else x + w * x),
         ("large_inputs", lambda w, x, y: x.clip(max=100) if x.shape[0] == 2 else x),
+        ("one_input", lambda w, x, y: jnp.where(x == 12.5, 0, x) if x.shape[0] == 2 else x),
         ("equal_inputs", lambda w, x, y: jnp.array_equal(x, y)),
     )
     def test_finds_a_branch_that_most_values_hide(self, model):

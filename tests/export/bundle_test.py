@@ -121,6 +121,17 @@ class BundleTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, f"{name} links outside the bundle"):
             jaxdist.load(self.path)
 
+    def test_opens_from_the_hugging_face_cache_and_leaves_its_files_alone(self):
+        snapshot = self.folder / "snapshots" / "main" / "model"
+        snapshot.mkdir(parents=True)
+        self.path = self.path.rename(self.folder / "blobs")
+        for name in FILES:
+            (snapshot / name).symlink_to(f"../../../blobs/{name}")
+        expected = jaxdist.load(self.path)(X)
+        np.testing.assert_array_equal(jaxdist.load(snapshot)(X), expected)
+        save_scale(snapshot, 9)
+        np.testing.assert_array_equal(jaxdist.load(self.path)(X), expected)
+
     def test_replaces_a_bundle_and_leaves_its_neighbours_in_place(self):
         (self.path / "notes").mkdir()
         with contextlib.chdir(self.path / "notes"), open("../log", "w") as log:

@@ -49,7 +49,7 @@ class RoundTripTest(parameterized.TestCase):
         self.assertEqual([*map(id, jax.tree.leaves(nnx.state(model)))], [*map(id, before)])
         np.testing.assert_array_equal(loaded.variables["norm.mean"], model.norm.mean[...])
         self.assertEqual(loaded.input_spec, [models.ROWS])
-        self.assertEqual(loaded.program.platforms, ("cpu", "cuda", "tpu"))
+        self.assertEqual(loaded.program.platforms, ("cpu", "cuda", "rocm", "tpu"))
 
     def test_linen_with_dynamic_image_sizes(self):
         net, images = models.ConvNet(), models.rows(96, 1).reshape(2, 6, 8, 1)
@@ -173,6 +173,16 @@ class RoundTripTest(parameterized.TestCase):
         self.assertBetween(tracemalloc.get_traced_memory()[1], values[0].nbytes, values.nbytes / 3)
         stored = safetensors.numpy.load_file(path / "weights.safetensors")
         np.testing.assert_array_equal([stored[str(i)] for i in range(len(specs))], values)
+
+    def test_the_default_serves_amd_gpus_unless_an_operation_cannot(self):
+        lowered = jax.jit(reloaded(jnp.sin, [X])).trace(X).lower(lowering_platforms=("rocm",))
+        self.assertIn("sine", lowered.as_text())
+        solve = lambda x: jax.lax.linalg.tridiagonal_solve(*x[:3], x)  # noqa: E731
+        self.assertContainsSubset(["cuda", "tpu"], reloaded(solve, [np.eye(4)]).program.platforms)
+
+    def test_an_operation_that_only_a_cpu_has_names_the_platforms_to_pass(self):
+        with self.assertRaisesRegex(ValueError, r"'schur'.*Pass platforms=\['cpu'\]"):
+            reloaded(jax.scipy.linalg.schur, [InputSpec([3, 3])])
 
     def test_a_bundle_for_another_platform_says_so(self):
         with self.assertRaisesRegex(ValueError, "tpu.*cpu"):

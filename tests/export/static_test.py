@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,19 @@ class ToStaticTest(parameterized.TestCase):
     def test_repr_shows_the_model_and_its_spec(self):
         static = jaxdist.to_static(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), [InputSpec([None, 2]), "a"])
         self.assertRegex(repr(static), r"^<StaticFunction Linear, .*\(-1, 2\).*'a'")
+
+    @parameterized.product(
+        holder=(dataclasses.make_dataclass("Scaling", ["mean"]), types.SimpleNamespace),
+        array=(np.array, jnp.array),
+    )
+    def test_a_constant_is_compared_by_the_arrays_that_it_holds(self, holder, array):
+        fixed = holder(mean=array([1.0, 2.0]))
+        static = to_static(lambda x, scaling: x - scaling.mean, [InputSpec([2]), fixed])
+        self.assertEqual(static([0, 0], holder(mean=array([1.0, 2.0]))).tolist(), [-1, -2])
+        with self.assertRaisesRegex(ValueError, "input_spec fixes it"):
+            static([0, 0], holder(mean=array([1.0, 3.0])))
+        fixed.mean += 1
+        self.assertEqual(static([0, 0], fixed).tolist(), [-2, -3])
 
     def test_decorates_a_method(self):
         for value in (2, 3):
