@@ -39,7 +39,7 @@ print(generate(*sys.argv[1:], [3, 1, 4], 12))
 
 class Spectrum(nnx.Module):
     def __call__(self, x):
-        return jnp.abs(jnp.fft.fft(x))
+        return jnp.linalg.eigvalsh(x.T @ x)
 
 
 class Bits(nnx.Module):
@@ -126,7 +126,9 @@ class ConvertTest(parameterized.TestCase):
     def test_each_operation_without_a_rule_is_named_with_its_module(self):
         jaxdist.save(nnx.Sequential(Spectrum(), Bits()), self.bundle, [ROWS])
         self.assert_refused(
-            2, r"(?s)\n  fft, in module 'layers.0'.*\n  popcnt, in module 'layers.1'"
+            2,
+            r"\n  jax.numpy.linalg.eigvalsh \(lapack_ssyevd_ffi\), in module 'layers.0'"
+            r"\n  jax.lax.population_count \(popcnt\), in module 'layers.1'",
         )
 
     def test_complex_numbers_convert_as_weights_but_not_as_a_loops_carry(self):
@@ -195,7 +197,7 @@ class ConvertTest(parameterized.TestCase):
         self.assertLen(stored["kernel"].raw_data, 2 * 4 * 500)
         (found,) = session.run(None, {"x": X.astype(at_boundary)})
         self.assertEqual(found.dtype, at_boundary)
-        np.testing.assert_allclose(found, X @ np.asarray(model.kernel[...], "f"), atol=0.01)
+        np.testing.assert_allclose(found, model(X.astype(dtype)).astype("f"), rtol=2e-3)
 
     def test_a_key_is_given_as_its_data(self):
         def model(x, key):

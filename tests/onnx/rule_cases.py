@@ -4,6 +4,8 @@ A case takes the generator, and returns a function and a spec for each of its ar
 a kind of `values` and then sizes, where a letter is a size that the test chooses, from 3 to 7.
 """
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,7 +134,8 @@ def bits_of_floats(rng):
         x = jnp.concatenate([cast(bits, jnp.float32), odd])
         x = jnp.where(jnp.isnan(x), 2.0, x)
         halves = [cast(x.astype(dtype), jnp.int16) for dtype in (jnp.float16, jnp.bfloat16)]
-        return cast(x, jnp.uint32), halves, jnp.copysign(x, x[::-1]), jnp.copysign(odd, -1)
+        whole = cast(x, jnp.uint32), cast(x, jnp.int32)
+        return whole, halves, jnp.copysign(x, x[::-1]), jnp.copysign(odd, -1)
 
     return fn, "uint32 a 50", "odd b 50"
 
@@ -144,6 +147,25 @@ def sampling(rng):
         return jax.random.categorical(key, logits), jax.random.normal(key, logits.shape)
 
     return fn, "uint32 2", "float a b"
+
+
+@case("iota")
+def sixteen_bit_floats_are_rounded_where_jax_rounds(rng):
+    def fn(x):
+        found = []
+        for dtype in (jnp.bfloat16, jnp.float16):
+            y, steps = x.astype(dtype), jnp.arange(3000, dtype=dtype)
+            draws = jax.random.categorical(jax.random.key(1), y)
+            found += [(y * y + y) * y, (y * y).astype("f"), (y + 300) * y, steps % 7, draws]
+        return found
+
+    return fn, "float a 200"
+
+
+@case("reduce_precision")
+def reduced_precision(rng):
+    formats = (5, 10), (8, 7), (4, 3), (8, 23), (2, 1)
+    return lambda x: [lax.reduce_precision(x * 64, *f) for f in formats], "odd a b 9"
 
 
 @case("constant")
@@ -173,6 +195,51 @@ def complex_numbers(rng):
         return [(w.real, w.imag) for w in (turned, moved, window, jnp.where(x > 0, z, 2j))], scanned
 
     return fn, "float a b", "float a b", "index a"
+
+
+_COMPLEX = "abs divide dot_general dynamic_pad dynamic_update_slice pad reduce reverse scatter"
+
+
+@case(" ".join(f"{name}:complex64" for name in _COMPLEX.split()))
+def complex_products_sums_and_quotients(rng):
+    def fn(x, y, i):
+        z = lax.complex(x, y)
+        padded = jnp.pad(z, 1), jnp.pad(z, (0, z.shape[0]))
+        written = z.at[i].add(1j), lax.dynamic_update_slice(z, z[:1, :2], i[:2])
+        found = z @ z.T, z.sum(0), z / (z[::-1] + 3), jnp.flip(z), *padded, *written
+        return [(w.real, w.imag) for w in found], abs(z * 1e30) / 1e30
+
+    return fn, "float a b", "float a b", "index a"
+
+
+@case("fft:complex64")
+def fourier_transforms(rng):
+    def fn(x):
+        z = jnp.fft.rfft(x)
+        found = z, jnp.fft.rfft2(x), jnp.fft.fft(x, axis=1), jnp.fft.ifft2(z), jnp.fft.fft(x[0, 0])
+        back = [jnp.fft.irfft(z * 1j, n) for n in (2, 8, 9)], jnp.fft.irfft2(z)
+        return [(w.real, w.imag) for w in found], back
+
+    return fn, f"float a {pick(rng, 3, 4)} {pick(rng, 7, 10, 16)}"
+
+
+def _matrices(x, y):
+    positive = x @ x.mT + jnp.eye(x.shape[-1])
+    a = positive[:, ::-1]  # Far from singular, and in need of pivoting.
+    solves = [
+        lax.linalg.triangular_solve(positive, x, left_side=left, lower=lower, transpose_a=swap)
+        for left, lower, swap in itertools.product((False, True), repeat=3)
+    ]
+    factors = jnp.linalg.cholesky(positive), jnp.linalg.cholesky(-positive)
+    determinants = jnp.linalg.slogdet(a), jnp.linalg.det(x.at[:, 0].set(0))
+    found = jnp.linalg.inv(a), jnp.linalg.solve(a, y), lax.linalg.lu(y)
+    return found, determinants, factors, solves
+
+
+@case("lapack_sgetrf_ffi lapack_spotrf_ffi lapack_strsm_ffi")
+def linear_algebra(rng):
+    n = pick(rng, 4, 5, 8)
+    return _matrices, f"float a {n} {n}", f"float a {n} 2"
 
 
 @case("broadcast_in_dim dynamic_broadcast_in_dim iota dynamic_iota get_dimension_size")
@@ -357,6 +424,32 @@ def convolutions(rng):
     return _convolution(rng, (1, 1, 1))
 
 
+@case("convolution")
+def convolutions_of_bytes(rng):
+    def fn(*xs):
+        return [
+            lax.conv(x, x[:3, :, :2], (2,), "SAME", preferred_element_type=dtype)
+            for x in xs
+            for dtype in (jnp.int32, None)
+        ]
+
+    return fn, "int8 a 40 b", "uint8 a 3 b"
+
+
+@case("convolution reduce_window")
+def windows_longer_than_the_input(rng):
+    def fn(x):
+        found = []
+        for size, stride in ((5, 2), (8, 3), (12, 1)):
+            window = (1, size, 1), (1, stride, 1), "VALID"
+            found += [lax.reduce_window(x, -np.inf, lax.max, *window)]
+            found += [lax.reduce_window(x, 0.0, lax.add, *window)]
+            found += [lax.conv(x.mT, jnp.ones((1, 2, size)), (stride,), "VALID")]
+        return found
+
+    return fn, "float a b 2"
+
+
 @case("dynamic_conv")
 def padding_that_depends_on_a_size(rng):
     return lambda x, k: lax.conv(x, k, (2,), "SAME"), "float a 2 b", f"float 3 2 {pick(rng, 2, 3)}"
@@ -451,6 +544,11 @@ def top_k(rng):
         return lax.top_k(x, k), lax.top_k(i, i.shape[1] - 1), lax.top_k(x, k, axis=0)
 
     return fn, "odd a b", "index a b"
+
+
+@case("ApproxTopK dynamic_approx_top_k")
+def approximate_top_k(rng):
+    return lambda x: (lax.approx_max_k(x, 2), lax.approx_min_k(x, x.shape[0], 0)), "float a b"
 
 
 @case("case")

@@ -67,11 +67,12 @@ class RulesTest(parameterized.TestCase):
         for program in programs:
             self.assert_same(program, feeds, expected)
         text = "".join(program.to_text() for program in programs)
-        used = re.findall(r"stablehlo\.(\w+)", text) + re.findall(r"chlo\.\w+", text)
+        used = re.findall(r"stablehlo\.(\w+)", text) + re.findall(r"(?<=@)\w+|chlo\.\w+", text)
         self.assertContainsSubset([rule.partition(":")[0] for rule in rules], used)
 
     def test_every_rule_has_a_case(self):
-        self.assertSameElements([r for _, rules in rule_cases.CASES.values() for r in rules], RULES)
+        single = {name.replace("lapack_d", "lapack_s") for name in RULES}  # They share their rules.
+        self.assertSameElements([r for _, used in rule_cases.CASES.values() for r in used], single)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdist.export.onnx._graph import Graph, Unsupported, Value, cast, node
+from jaxdist.export.onnx._graph import OnnxGraph, Unsupported, Value, cast, node
 
 Size = int | Value  # A size or an index: a number, or an int64 scalar that the graph computes.
 
@@ -67,11 +67,11 @@ def as_index(x: Value) -> Value:
     return cast(minimum(x, 2**62) if x.dtype == np.uint64 else x, np.int64)
 
 
-def scalar(graph: Graph, size: Size) -> Value:
+def scalar(graph: OnnxGraph, size: Size) -> Value:
     return size if isinstance(size, Value) else graph.constant(size, np.int64)
 
 
-def vector(graph: Graph, items: Iterable[Size]) -> Value:
+def vector(graph: OnnxGraph, items: Iterable[Size]) -> Value:
     items = list(items)
     if not any(isinstance(item, Value) for item in items):
         return graph.constant(items, np.int64)
@@ -103,7 +103,7 @@ def product(shape: Sequence[Size]) -> Size:
     return functools.reduce(lambda a, b: a * b, shape) if shape else 1
 
 
-def arange(graph: Graph, stop: Size) -> Value:
+def arange(graph: OnnxGraph, stop: Size) -> Value:
     return node("Range", 0, scalar(graph, stop), 1).shaped(static([stop]))
 
 
@@ -175,7 +175,13 @@ def _spread(x: Value, fill: Value, axis: int, gap: Size) -> Value:
 
 
 def pad(
-    x: Value, fill: Value, low: Sequence[Size], high: Sequence[Size], gaps: Sequence[Size] = ()
+    x: Value,
+    fill: Value,
+    low: Sequence[Size],
+    high: Sequence[Size],
+    gaps: Sequence[Size] = (),
+    *,
+    mode: str = "constant",
 ) -> Value:
     """Pads each axis, or crops it by a negative amount, after putting `gaps` between elements."""
     if all(amount == 0 for amount in (*low, *high, *gaps)):
@@ -189,7 +195,7 @@ def pad(
         shape = list(y.dims)
         for axis, _, _ in padded:
             shape[axis] = None
-        y = node("Pad", y, amounts, fill).shaped(shape)
+        y = node("Pad", y, amounts, fill, mode=mode).shaped(shape)
     # Cropping comes last, since it may reach into what the other side added.
     spans = {
         axis: (maximum(0 - a, 0), sizes(y)[axis] + minimum(b, 0), 1)
@@ -199,14 +205,48 @@ def pad(
     return cast(cut(y, spans), x.dtype)
 
 
-def repeat(count: Value, step: Callable[[Value, Value], Value], x: Value) -> Value:
-    """Applies `step(i, x)` for each `i` below `count`."""
-    graph = x.graph
+def repeat(count: Value, step: Callable[..., Sequence[Value]], *xs: Value) -> list[Value]:
+    """Applies `xs = step(i, *xs)` for each `i` below `count`."""
+    graph = count.graph
+
+    def shaped(values: Iterable[Value]) -> list[Value]:
+        return [value.shaped(x.dims) for value, x in zip(values, xs, strict=True)]
+
     with graph.scope():
         i, go = graph.parameter(np.int64, ()), graph.parameter(np.bool_, ())
-        carried = graph.parameter(x.dtype, x.dims)
-        body = graph.body([i, go, carried], [go, step(i, carried).shaped(x.dims)])
-    return graph.add("Loop", [count, None, x], [x.dtype], body=body)[0].shaped(x.dims)
+        carried = [graph.parameter(x.dtype, x.dims) for x in xs]
+        body = graph.body([i, go, *carried], [go, *shaped(step(i, *carried))])
+    return shaped(graph.add("Loop", [count, None, *xs], [x.dtype for x in xs], body=body))
+
+
+def over_windows(
+    x: Value,
+    slide: Callable[[Value], Value],
+    reach: Sequence[Size],
+    strides: Sequence[Size],
+    padding: Sequence[Size],
+) -> Value:
+    """Applies a pooling or convolution along the axes after the first two.
+
+    Where no window fits, JAX gives no frame, and ONNX Runtime one frame or an error. So a short
+    axis is lengthened, and the frame that this gives is cut off.
+
+    Args:
+        x: Its input.
+        slide: The operator.
+        reach: For each of those axes, the elements from a window's start to its end.
+        strides: For each of them.
+        padding: For each of them, all that `slide` adds itself.
+    """
+    lacking: list[Size] = [0] * x.rank
+    spans = {}
+    for axis, (span, stride, added) in enumerate(zip(reach, strides, padding, strict=True), 2):
+        spare = sizes(x)[axis] + (added - span)
+        if isinstance(spare, Value) or spare < 0:
+            lacking[axis] = maximum(0 - spare, 0)
+            frames = maximum(spare + stride, 0) / stride if isinstance(spare, Value) else 0
+            spans[axis] = (0, frames, 1)
+    return cut(slide(pad(x, x.graph.constant(0, x.dtype), [0] * x.rank, lacking)), spans)
 
 
 def check(holds: Value, message: str) -> Value:

@@ -32,16 +32,18 @@ class Value:
         entries: The flat elements of a small array, with None for those that depend on an input.
         compact: For the result of a broadcast, a smaller array that broadcasts to it.
         written: For an array with one block replaced: the older array, the block and its start.
+        unrounded: For the result of bfloat16 arithmetic, its value before it was rounded.
         imaginary: For a complex array, its imaginary part. The other fields are its real part's.
     """
 
-    graph: "Graph"
+    graph: "OnnxGraph"
     name: str
     dtype: np.dtype
     shape: tuple[int | None, ...] | None = None
     entries: tuple[Any, ...] | None = None
     compact: "Value | None" = None
     written: "tuple[Value, Value, Sequence[Value]] | None" = None
+    unrounded: "Value | None" = None
     imaginary: "Value | None" = None
 
     @property
@@ -99,7 +101,7 @@ def _refuse_complex(values: Iterable[Value | None]) -> None:
         raise Unsupported("of complex numbers")
 
 
-class Graph:
+class OnnxGraph:
     """Collects nodes and constants. A node that repeats an earlier one is not added again."""
 
     def __init__(self, reserved: Iterable[str]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxdist._compat import export as compat
-from jaxdist.export.onnx._graph import Body, Graph, Unsupported, Value, cast
-from jaxdist.export.onnx._walk import Walk, computed_as
+from jaxdist.export.onnx._graph import Body, OnnxGraph, Unsupported, Value, cast
+from jaxdist.export.onnx._walk import Walk, computed_as, is_half, rounded
 from jaxdist.export.onnx.rules import RULES
 from jaxdist.program import Place, Program, Variable, mlir, printable
 
@@ -56,25 +56,37 @@ def _computed_dtype(variable: Variable) -> np.dtype:
         ) from None
 
 
+def _computed(x: Value, variable: Variable) -> Value:
+    if x.imaginary:
+        return x
+    return (
+        rounded(x, variable.dtype)
+        if is_half(variable.dtype)
+        else cast(x, _computed_dtype(variable))
+    )
+
+
 def _at_boundary(variable: Variable, name: str) -> Variable:
     """NumPy has no bfloat16, so a caller gives and gets float32 in its place."""
     dtype = variable.dtype if variable.dtype == np.float16 else _computed_dtype(variable)
     return dataclasses.replace(mlir.physical(variable), name=name, dtype=dtype)
 
 
-def _input(graph: Graph, variable: Variable) -> Value:
+def _input(graph: OnnxGraph, variable: Variable) -> Value:
     shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in variable.dims)
     return Value(graph, variable.name, variable.dtype, shape)
 
 
-def _weight(graph: Graph, name: str, array: np.ndarray) -> Value:
+def _weight(graph: OnnxGraph, name: str, array: np.ndarray) -> Value:
     if array.dtype != np.complex64:
         return graph.weight(name, array)
     real, imaginary = (graph.weight(graph.new_name(), part) for part in (array.real, array.imag))
     return dataclasses.replace(real, imaginary=imaginary)
 
 
-def _weights(graph: Graph, names: Mapping[str, str], arrays: Mapping[str, Any]) -> dict[str, Value]:
+def _weights(
+    graph: OnnxGraph, names: Mapping[str, str], arrays: Mapping[str, Any]
+) -> dict[str, Value]:
     """Adds the weights. An array that has several names is stored under the first."""
     stored: dict[int, Value] = {}
     for name, in_graph in names.items():
@@ -84,7 +96,7 @@ def _weights(graph: Graph, names: Mapping[str, str], arrays: Mapping[str, Any]) 
     return {name: stored[id(arrays[name])] for name in names}
 
 
-def _main(program: Program, graph: Graph, args: list[Value]) -> list[Value]:
+def _main(program: Program, graph: OnnxGraph, args: list[Value]) -> list[Value]:
     platforms = program.platforms
     if len(platforms) > 1:
         index = platforms.index("cpu") if "cpu" in platforms else 0
@@ -116,15 +128,12 @@ def translate(
     inputs += [_at_boundary(weights[name], in_graph) for name, in_graph in state_names.items()]
     outputs = [_at_boundary(v, output_names[v.name]) for v in program.outputs]
 
-    graph = Graph(taken)
+    graph = OnnxGraph(taken)
     given = {variable.name: _input(graph, variable) for variable in inputs}
     stored = _weights(graph, weight_names, variables)
     sources = stored | {name: given[in_graph] for name, in_graph in state_names.items()}
-    args = [
-        sources[name] if sources[name].imaginary else cast(sources[name], _computed_dtype(weight))
-        for name, weight in weights.items()
-    ]
-    args += [cast(given[v.name], _computed_dtype(v)) for v in program.inputs]
+    args = [_computed(sources[name], weight) for name, weight in weights.items()]
+    args += [_computed(given[v.name], v) for v in program.inputs]
     results = [cast(x, v.dtype) for x, v in zip(_main(program, graph, args), outputs, strict=True)]
     body = graph.body(list(given.values()), results, list(output_names.values()))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,14 +11,21 @@ import numpy as np
 
 from jaxdist._compat import mlir_probe
 from jaxdist.export.onnx._arrays import Size, after, check, elements
-from jaxdist.export.onnx._graph import Graph, Unsupported, Value
+from jaxdist.export.onnx._callers import called
+from jaxdist.export.onnx._graph import OnnxGraph, Unsupported, Value, cast
 from jaxdist.program import Place
 from jaxdist.program.mlir import shape_and_dtype
 
 _ASSERTION = "shape_assertion"
 _CONTROL = ("case", "while")  # These pass any dtype on. What cannot take it is inside them.
+# These make no number that their operands lack, or round it themselves.
+_EXACT = re.compile(
+    r"(dynamic_|real_dynamic_)?(broadcast_in_dim|gather|pad|reshape|slice|update_slice|top_k)|abs"
+    r"|bitcast_convert|case|clamp|concatenate|constant|convert|maximum|minimum|negate|reverse|select"
+    r"|sort|transpose|while"
+)
 
-Rule = Callable[["Op"], Value | Sequence[Value]]
+Rule = Callable[["Operation"], Value | Sequence[Value]]
 
 
 def is_half(dtype: np.dtype) -> bool:
@@ -31,6 +39,20 @@ def computed_as(dtype: np.dtype) -> np.dtype:
     if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
         raise Unsupported(f"of {dtype}")
     return dtype
+
+
+def rounded(x: Value, dtype: np.dtype) -> Value:
+    """Returns the float32 that holds what a 16-bit float would."""
+    return cast(cast(x, dtype), np.float32)
+
+
+def _as_stored(x: Value, result: Any) -> Value:
+    """XLA computes 16-bit floats in float32 too, and rounds the result of each operation."""
+    dtype = shape_and_dtype(result.type)[1]
+    if not is_half(dtype):
+        return x
+    unrounded = x.shaped(_shape(result)) if dtype.name == "bfloat16" else None
+    return dataclasses.replace(rounded(x, dtype), unrounded=unrounded)
 
 
 def _kind(op: Any) -> str:
@@ -77,10 +99,10 @@ class Region:
 
 
 @dataclasses.dataclass(frozen=True)
-class Op:
+class Operation:
     """An operation as its rule sees it. `dtype` and `shape` are those of its first result."""
 
-    graph: Graph
+    graph: OnnxGraph
     mlir: Any
     operands: Sequence[Value]
     regions: Sequence[Region]
@@ -91,7 +113,9 @@ class Op:
 
     @property
     def dtypes(self) -> list[np.dtype]:
-        return [computed_as(shape_and_dtype(result.type)[1]) for result in self.mlir.results]
+        """For a complex result, that of its parts."""
+        declared = (shape_and_dtype(result.type)[1] for result in self.mlir.results)
+        return [np.dtype("f4") if t == np.complex64 else computed_as(t) for t in declared]
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -120,10 +144,11 @@ class Walk:
         refused: For each use of an operation that has no rule, the first module that it is in.
     """
 
-    def __init__(self, module: Any, graph: Graph, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, module: Any, graph: OnnxGraph, rules: Mapping[str, Rule]) -> None:
         self._module = module  # Its operations last only as long as it does.
         self._functions, self._graph, self._rules = mlir_probe.functions(module), graph, rules
         self.refused: dict[str, str] = {}
+        self._calls: list[str] = []
 
     def function(self, name: str, place: Place) -> Region:
         return Region(self, self._functions[name].regions[0].blocks[0], {}, place)
@@ -150,7 +175,8 @@ class Walk:
         try:
             results = self._apply(op, env, place)
         except Unsupported as error:  # The walk goes on, so that all of them are listed at once.
-            self.refused.setdefault(f"{_kind(op)} {error}".strip(), place.module)
+            use, function = f"{_kind(op)} {error}".strip(), called(self._calls, op)
+            self.refused.setdefault(f"{function} ({use})" if function else use, place.module)
             results = [self._stand_in(result) for result in op.results]
         return [v.shaped(_shape(result)) for v, result in zip(results, op.results, strict=True)]
 
@@ -163,7 +189,10 @@ class Walk:
         operands, rule = [env[value] for value in op.operands], self._rules.get(_kind(op))
         if rule is None and op.name in mlir_probe.CALLEE_ATTRIBUTES:
             callee = op.attributes[mlir_probe.CALLEE_ATTRIBUTES[op.name]].value
-            return self.function(callee, place)(*operands)
+            self._calls.append(callee)
+            inlined = self.function(callee, place)(*operands)
+            self._calls.pop()
+            return inlined
         values = () if _kind(op) in _CONTROL else (*op.operands, *op.results)
         dtypes = [shape_and_dtype(value.type)[1] for value in values]
         if np.complex64 in dtypes and f"{_kind(op)}:complex64" in self._rules:
@@ -176,8 +205,9 @@ class Walk:
         regions = [Region(self, region.blocks[0], env, place) for region in op.regions]
         if "called_computations" in op.attributes:
             regions = [self.function(f.value, place) for f in op.attributes["called_computations"]]
-        results = rule(Op(self._graph, op, operands, regions))
-        return [results] if isinstance(results, Value) else results
+        results = rule(Operation(self._graph, op, operands, regions))
+        results = [results] if isinstance(results, Value) else results
+        return results if _EXACT.fullmatch(_kind(op)) else [*map(_as_stored, results, op.results)]
 
 
 def _assertion_text(op: Any) -> str:

@@ -1,7 +1,7 @@
 """The table of rules: how each StableHLO operation is written in ONNX's operators, by family.
 
-A rule takes an `Op` and returns its results, or raises `Unsupported`. A custom call is listed
-under its target, and a composite under its name. A composite with no rule is inlined. An
+A rule takes an `Operation` and returns its results, or raises `Unsupported`. A custom call is
+listed under its target, and a composite under its name. A composite with no rule is inlined. An
 operation on complex numbers has a rule of its own, such as `multiply:complex64`.
 """
 
@@ -11,6 +11,7 @@ from jaxdist.export.onnx.rules import (
     _conversions,
     _elementwise,
     _indexing,
+    _linalg,
     _products,
     _reductions,
     _shapes,
@@ -24,6 +25,7 @@ RULES = {
     **_conversions.RULES,
     **_elementwise.RULES,
     **_indexing.RULES,
+    **_linalg.RULES,
     **_products.RULES,
     **_reductions.RULES,
     **_shapes.RULES,

@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._graph import Value
-from jaxdist.export.onnx._walk import Op, Rule
+from jaxdist.export.onnx._walk import Operation, Rule
 from jaxdist.export.onnx.rules._indexing import block_rows, write_rows
 
 
-def _case(op: Op, first: int = 0) -> list[Value]:
+def _case(op: Operation, first: int = 0) -> list[Value]:
     """An index out of range takes the last branch. A constant one, as for the platform, folds."""
     (index,), last, graph = op.operands, len(op.regions) - 1, op.graph
     if index.scalar is not None:
@@ -38,7 +38,7 @@ def _only_written(args: Sequence[Value], results: Sequence[Value], go: Value) ->
     return found
 
 
-def _while(op: Op) -> list[Value]:
+def _while(op: Operation) -> list[Value]:
     """ONNX's Loop tests before its first pass and at the end of each.
 
     It copies what it carries at every pass. So what never changes is read from outside, and the

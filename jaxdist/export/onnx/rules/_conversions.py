@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxdist.export.onnx._arrays import equal, expand, is_nan, is_negative, maximum, minimum, where
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Op, Rule, is_half
+from jaxdist.export.onnx._walk import Operation, Rule, is_half, rounded
 from jaxdist.program.mlir import shape_and_dtype
 
 _MAX_REPEATS = 64  # A larger constant of equal elements is stored as one of them.
 
 
-def floats_of(op: Op, dtype: Any) -> np.ndarray:
+def floats_of(op: Operation, dtype: Any) -> np.ndarray:
     """Reads `dense<...>`: MLIR's bindings give bfloat16 and complex arrays in no other form."""
     text = op.mlir.get_asm(use_local_scope=True, assume_verified=True)
     bits = np.dtype(f"u{np.dtype(dtype).itemsize}").type
@@ -28,7 +28,7 @@ def floats_of(op: Op, dtype: Any) -> np.ndarray:
     )
 
 
-def _constant(op: Op) -> Value:
+def _constant(op: Operation) -> Value:
     attribute, declared = op.attribute("value"), shape_and_dtype(op.mlir.result.type)[1]
     if not attribute.is_splat:
         values = floats_of(op, declared) if declared == jnp.bfloat16 else np.array(attribute)
@@ -48,10 +48,12 @@ def _saturate(x: Value, dtype: np.dtype) -> Value:
     return where(too_large, limits.max, cast(safe, dtype))
 
 
-def _convert(op: Op) -> Value:
+def _convert(op: Operation) -> Value:
     (x,), declared = op.operands, shape_and_dtype(op.mlir.result.type)[1]
     if is_half(declared):
-        return cast(cast(x, declared), op.dtype)
+        return rounded(x, declared)
+    if op.dtype.kind == "f":  # XLA skips a rounding to bfloat16 that is widened again at once.
+        x = x.unrounded or x
     if x.dtype.kind == "f" and op.dtype.kind in "iu":
         return _saturate(x, op.dtype)
     if x.dtype.kind == op.dtype.kind == "i" and x.entries:
@@ -72,19 +74,42 @@ def _float_from_bits(x: Value, dtype: np.dtype) -> Value:
     return cast(size * (1 - 2 * cast(bits >= 2 ** (info.bits - 1), np.float64)), np.float32)
 
 
+def _exponent(size: Value, least: int) -> Value:
+    """Returns that of the largest power of two within `size`, which is a float64."""
+    nearest = node("Round", node("Log", maximum(size, 2.0**least)) / np.log(2))
+    return maximum(nearest - cast(size < node("Pow", 2, nearest), np.float64), least)
+
+
 def _bits_from_float(x: Value, dtype: np.dtype) -> Value:
     """Encodes the bits, for `copysign` and `jax.random.normal`. Every NaN gives the same ones."""
     info, x = jnp.finfo(dtype), cast(cast(x, dtype), np.float64)
     size = minimum(node("Abs", x), 2.0**info.maxexp)  # The bits of that are those of infinity.
     size = where(is_nan(x), 1.5 * 2.0**info.maxexp, size)
-    nearest = node("Round", node("Log", maximum(size, 2.0**info.minexp)) / np.log(2))
-    exponent = maximum(nearest - cast(size < node("Pow", 2, nearest), np.float64), info.minexp)
+    exponent = _exponent(size, info.minexp)
     steps = exponent - info.minexp + size / node("Pow", 2, exponent)
-    sign = cast(is_negative(x), np.float64) * 2.0 ** (info.bits - 1)
-    return cast(sign + steps * 2.0**info.nmant, np.int64)
+    # The sum comes last, because ONNX Runtime merges two casts into one that does not wrap around.
+    sign = cast(is_negative(x), np.int64) * 2 ** (info.bits - 1)
+    return cast(steps * 2.0**info.nmant, np.int64) + sign
 
 
-def _bitcast(op: Op) -> Value:
+def _reduce_precision(op: Operation) -> Value:
+    """Rounds to the nearest, with ties to even. A narrower exponent has no subnormal numbers."""
+    (x,), info = op.operands, jnp.finfo(shape_and_dtype(op.mlir.result.type)[1])
+    exponent_bits, digits = (op.attribute(f"{n}_bits").value for n in ("exponent", "mantissa"))
+    if digits == 0:
+        raise Unsupported("to no mantissa")
+    y = cast(x, np.float64)
+    if digits < info.nmant:
+        size = minimum(node("Abs", y), float(info.max))
+        step = node("Pow", 2, _exponent(size, info.minexp) - digits)
+        y = node("Round", y / step) * step
+    if exponent_bits < info.nexp:
+        bias, size = 2 ** (exponent_bits - 1) - 1, node("Abs", y)
+        y = where(size < 2.0 ** (1 - bias), y * 0, where(size >= 2.0 ** (bias + 1), y * np.inf, y))
+    return cast(y, x.dtype)
+
+
+def _bitcast(op: Operation) -> Value:
     (x,) = op.operands
     source, target = (shape_and_dtype(v.type)[1] for v in (*op.mlir.operands, op.mlir.result))
     if source.itemsize != target.itemsize or np.float64 in (x.dtype, op.dtype):
@@ -93,4 +118,9 @@ def _bitcast(op: Op) -> Value:
     return _float_from_bits(bits, target) if op.dtype.kind == "f" else cast(bits, target)
 
 
-RULES: dict[str, Rule] = {"bitcast_convert": _bitcast, "constant": _constant, "convert": _convert}
+RULES: dict[str, Rule] = {
+    "bitcast_convert": _bitcast,
+    "constant": _constant,
+    "convert": _convert,
+    "reduce_precision": _reduce_precision,
+}

@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from jaxdist.export.onnx._arrays import equal, is_negative, ordered, total_order, where, wide
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Op, Rule
+from jaxdist.export.onnx._walk import Operation, Rule
 
 _SAME = {
     "abs": "Abs",
@@ -116,7 +116,7 @@ def direction(op: Any) -> str:
     return stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
 
 
-def _compare(op: Op) -> Value:
+def _compare(op: Operation) -> Value:
     operands, test = _unexpanded(op.operands), direction(op.mlir)
     if "compare_type" in op.mlir.attributes and "TOTALORDER" in str(op.attribute("compare_type")):
         operands = [total_order(x) for x in operands]

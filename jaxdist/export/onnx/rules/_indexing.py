@@ -17,7 +17,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._arrays import Size
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Op, Region, Rule
+from jaxdist.export.onnx._walk import Operation, Region, Rule
 
 _COMBINERS = {"add": "add", "maximum": "max", "minimum": "min", "multiply": "mul"}
 _COMBINERS |= {"subtract": "add", "and": "min", "or": "max"}
@@ -70,7 +70,7 @@ def _rows(
     return rows or arrays.scalar(x.graph, 0)
 
 
-def _gather(op: Op) -> Value:
+def _gather(op: Operation) -> Value:
     x, indices, *given = op.operands
     numbers = stablehlo.GatherDimensionNumbers(op.attribute("dimension_numbers"))
     window = arrays.elements(given[0]) if given else op.ints("slice_sizes")
@@ -96,7 +96,7 @@ def _gather(op: Op) -> Value:
     return arrays.sort_axes(result, places)
 
 
-def _dynamic_slice(op: Op) -> Value:
+def _dynamic_slice(op: Operation) -> Value:
     x, *indices = op.operands
     spans = {}
     for axis, window in enumerate(op.ints("slice_sizes")):
@@ -133,7 +133,7 @@ def block_rows(x: Value, block: Value, indices: Sequence[Value]) -> tuple[range,
     return axes, rows.shaped(block.dims[: len(axes)])
 
 
-def _dynamic_update_slice(op: Op) -> Value:
+def _dynamic_update_slice(op: Operation) -> Value:
     x, block, *indices = op.operands
     result = write_rows(x, *block_rows(x, block, indices), block, "none")
     return dataclasses.replace(result, written=(x, block, indices))
@@ -148,7 +148,7 @@ def _reduction(region: Region, dtype: np.dtype) -> str:
     return _COMBINERS[kind]
 
 
-def _scatter(op: Op) -> Value:
+def _scatter(op: Operation) -> Value:
     if len(op.operands) != 3:
         raise Unsupported("into several arrays")
     x, indices, updates = op.operands

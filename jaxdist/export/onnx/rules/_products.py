@@ -1,16 +1,19 @@
 """Matrix products and convolutions."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._arrays import Size
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Op, Rule
+from jaxdist.export.onnx._walk import Operation, Rule
 
 
-def _dot_general(op: Op) -> Value:
+def _dot_general(op: Operation) -> Value:
     a, b = (arrays.wide(cast(x, op.dtype)) for x in op.operands)
     numbers = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
     a_batch, a_summed = numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
@@ -32,19 +35,34 @@ def _pad_spatial(x: Value, low: Sequence[Size], high: Sequence[Size]) -> Value:
     return arrays.pad(x, x.graph.constant(0, x.dtype), [0, 0, *low], [0, 0, *high])
 
 
-def _plain(op: Op, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
+def _integer_conv(x: Value, kernel: Value, **settings: Any) -> Value:
+    """Both go in as uint8: with signed bytes, ONNX Runtime's sums saturate on some processors."""
+    zeros = [x.graph.constant(128 * (v.dtype == np.int8), np.uint8) for v in (x, kernel)]
+    shifted = (
+        cast(cast(v, np.int32) + z.scalar, np.uint8)
+        for v, z in zip((x, kernel), zeros, strict=True)
+    )
+    return node("ConvInteger", *shifted, *zeros, dtype=np.int32, **settings)
+
+
+def _plain(op: Operation, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
     low, high, ones = padding[::2], padding[1::2], [1] * (x.rank - 2)
-    settings = {
-        "dilations": op.ints("rhs_dilation", ones),
-        "group": op.attribute("feature_group_count").value,
-        "strides": op.ints("window_strides", ones),
-    }
-    if all(isinstance(amount, int) and amount >= 0 for amount in padding):
-        return node("Conv", x, kernel, pads=[*low, *high], **settings)
-    return node("Conv", _pad_spatial(x, low, high), kernel, **settings)
+    if not all(isinstance(amount, int) and amount >= 0 for amount in padding):
+        x, low, high = _pad_spatial(x, low, high), [0] * len(ones), [0] * len(ones)
+    dilations, strides = op.ints("rhs_dilation", ones), op.ints("window_strides", ones)
+    operator: Any = _integer_conv if x.dtype.itemsize == 1 else functools.partial(node, "Conv")
+    settings = {"dilations": dilations, "strides": strides, "pads": [*low, *high]}
+    settings["group"] = op.attribute("feature_group_count").value
+    window = arrays.sizes(kernel)[2:]
+    reach = [(size - 1) * step + 1 for size, step in zip(window, dilations, strict=True)]
+    added = [a + b for a, b in zip(low, high, strict=True)]
+    result = arrays.over_windows(
+        x, lambda y: operator(y, kernel, **settings), reach, strides, added
+    )
+    return cast(result, op.dtype)
 
 
-def _transposed(op: Op, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
+def _transposed(op: Operation, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
     """ConvTranspose gives every position at which the kernel touches the spread-out input."""
     groups, ones = op.attribute("feature_group_count").value, [1] * (x.rank - 2)
     dilations, spatial = op.ints("rhs_dilation", ones), range(2, x.rank)
@@ -67,7 +85,7 @@ def _transposed(op: Op, x: Value, kernel: Value, padding: Sequence[Size]) -> Val
     return arrays.cut(result, {axis: (0, 2**62, step) for axis, step in strides if step != 1})
 
 
-def _convolution(op: Op) -> Value:
+def _convolution(op: Operation) -> Value:
     x, kernel, *given = op.operands
     if op.attribute("batch_group_count").value != 1:
         raise Unsupported("with batch groups")
@@ -76,10 +94,13 @@ def _convolution(op: Op) -> Value:
     d = stablehlo.ConvDimensionNumbers(op.attribute("dimension_numbers"))
     x_axes = [d.input_batch_dimension, d.input_feature_dimension, *d.input_spatial_dimensions]
     features = [d.kernel_output_feature_dimension, d.kernel_input_feature_dimension]
-    x = arrays.transpose(cast(x, op.dtype), x_axes)
-    kernel = arrays.transpose(cast(kernel, op.dtype), [*features, *d.kernel_spatial_dimensions])
+    spread = set(op.ints("lhs_dilation", [1])) != {1}
+    if spread or op.dtype.kind == "f" or not {x.dtype.name, kernel.dtype.name} <= {"int8", "uint8"}:
+        x, kernel = cast(x, op.dtype), cast(kernel, op.dtype)
+    x = arrays.transpose(x, x_axes)
+    kernel = arrays.transpose(kernel, [*features, *d.kernel_spatial_dimensions])
     padding = arrays.elements(given[0]) if given else op.ints("padding", [0, 0] * (x.rank - 2))
-    convolve = _transposed if set(op.ints("lhs_dilation", [1])) != {1} else _plain
+    convolve = _transposed if spread else _plain
     places = [d.output_batch_dimension, d.output_feature_dimension, *d.output_spatial_dimensions]
     return arrays.sort_axes(convolve(op, x, kernel, padding), places)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Op, Region, Rule
+from jaxdist.export.onnx._walk import Operation, Region, Rule
 from jaxdist.export.onnx.rules._elementwise import direction
 
 _ARG_EXTREME = ["compare", "compare", "or", "compare", "compare", "and", "or", "select", "select"]
@@ -39,14 +39,14 @@ def running(x: Value, initial: Value, region: Region, axis: int) -> Value:
     length = arrays.scalar(x.graph, arrays.sizes(x)[axis])
     distances = x.graph.constant(2 ** np.arange(32), np.int64)
 
-    def double_reach(step: Value, y: Value) -> Value:
+    def double_reach(step: Value, y: Value) -> list[Value]:
         low: list[arrays.Size] = [0] * x.rank
         low[axis] = arrays.take(distances, step)
         earlier = arrays.cut(arrays.pad(y, initial, low, [0] * x.rank), {axis: (0, length, 1)})
-        return region(earlier.shaped(x.dims), y)[0]
+        return region(earlier.shaped(x.dims), y)
 
     steps = node("ReduceSum", cast(distances < length, np.int64), keepdims=0)
-    return arrays.repeat(steps, double_reach, x)
+    return arrays.repeat(steps, double_reach, x)[0]
 
 
 def _reduce_as_running(x: Value, initial: Value, region: Region, axes: Sequence[int]) -> Value:
@@ -77,7 +77,7 @@ def reduce(x: Value, initial: Value, region: Region, axes: Sequence[int]) -> Val
     return result if is_identity(initial, region) else region(result, initial)[0]
 
 
-def _arg_extreme(op: Op) -> list[Value]:
+def _arg_extreme(op: Operation) -> list[Value]:
     """Serves `argmax` and `argmin`, which choose the first NaN, or else the first extreme."""
     x, positions = op.operands[:2]
     (axis,), is_max = op.ints("dimensions"), direction(op.regions[0].ops[0]) == "GT"
@@ -91,7 +91,7 @@ def _arg_extreme(op: Op) -> list[Value]:
     return [node("Squeeze", value, [axis]) for value in chosen]
 
 
-def _reduce(op: Op) -> Value | list[Value]:
+def _reduce(op: Operation) -> Value | list[Value]:
     (region,) = op.regions
     if len(op.operands) == 2:
         x, initial = op.operands

@@ -9,7 +9,7 @@ import math
 
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._graph import Value, cast, node
-from jaxdist.export.onnx._walk import Op, Rule
+from jaxdist.export.onnx._walk import Operation, Rule
 
 _MAX_ENTRIES = 64
 
@@ -20,12 +20,12 @@ def _count(shape: tuple[int | None, ...]) -> int:
     return count if count <= _MAX_ENTRIES else 0
 
 
-def _reshape(op: Op) -> Value:
+def _reshape(op: Operation) -> Value:
     x = op.operands[0]
     return dataclasses.replace(arrays.reshape(x, op.sizes), entries=x.entries)
 
 
-def _broadcast(op: Op) -> Value:
+def _broadcast(op: Operation) -> Value:
     x, places = op.operands[0], op.ints("broadcast_dimensions")
     new_axes = arrays.others(places, len(op.shape))
     if not new_axes and x.dims == op.shape and None not in op.shape and places == sorted(places):
@@ -41,14 +41,14 @@ def _broadcast(op: Op) -> Value:
     return dataclasses.replace(result, compact=compact, entries=entries or None)
 
 
-def _iota(op: Op) -> Value:
+def _iota(op: Operation) -> Value:
     axis, shape = op.attribute("iota_dimension").value, op.sizes
     steps = cast(arrays.arange(op.graph, shape[axis]), op.dtype)
     compact = arrays.along(steps, axis, len(shape))
     return dataclasses.replace(arrays.expand(compact, shape), compact=compact)
 
 
-def _concatenate(op: Op) -> Value:
+def _concatenate(op: Operation) -> Value:
     axis = op.attribute("dimension").value
     result = node("Concat", *op.operands, axis=axis)
     if axis != 0 or not _count(op.shape):
@@ -57,30 +57,30 @@ def _concatenate(op: Op) -> Value:
     return dataclasses.replace(result, entries=tuple(entry for part in parts for entry in part))
 
 
-def _slice(op: Op) -> Value:
+def _slice(op: Operation) -> Value:
     (x,) = op.operands
     spans = zip(*map(op.ints, ("start_indices", "limit_indices", "strides")), strict=True)
     return arrays.cut(x, {i: span for i, span in enumerate(spans) if span != (0, x.dims[i], 1)})
 
 
-def _real_dynamic_slice(op: Op) -> Value:
+def _real_dynamic_slice(op: Operation) -> Value:
     x, *bounds = op.operands
     spans = zip(*map(arrays.elements, bounds), strict=True)
     return arrays.cut(x, {i: span for i, span in enumerate(spans) if span != (0, x.dims[i], 1)})
 
 
-def _pad(op: Op) -> Value:
+def _pad(op: Operation) -> Value:
     x, fill = op.operands
     names = ("edge_padding_low", "edge_padding_high", "interior_padding")
     return arrays.pad(x, fill, *map(op.ints, names))
 
 
-def _dynamic_pad(op: Op) -> Value:
+def _dynamic_pad(op: Operation) -> Value:
     x, fill, *amounts = op.operands
     return arrays.pad(x, fill, *map(arrays.elements, amounts))
 
 
-def _dimension_size(op: Op) -> Value:
+def _dimension_size(op: Operation) -> Value:
     size = arrays.sizes(op.operands[0])[op.attribute("dimension").value]
     return cast(size, op.dtype) if isinstance(size, Value) else op.graph.constant(size, op.dtype)
 

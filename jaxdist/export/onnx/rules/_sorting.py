@@ -5,7 +5,7 @@ import numpy as np
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._arrays import Size
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Op, Rule
+from jaxdist.export.onnx._walk import Operation, Rule
 from jaxdist.export.onnx.rules._elementwise import direction
 
 
@@ -15,13 +15,21 @@ def _order(x: Value, count: Size, axis: int, *, largest: bool) -> Value:
     return x.graph.add("TopK", inputs, [keys.dtype, np.int64], axis=axis, largest=int(largest))[1]
 
 
-def _top_k(op: Op) -> list[Value]:
+def _top_k(op: Operation) -> list[Value]:
     x, *given = op.operands
     order = _order(x, arrays.as_index(given[0]) if given else op.shape[-1] or 0, -1, largest=True)
     return [node("GatherElements", x, order, axis=-1), cast(order, op.dtypes[1])]
 
 
-def _sort(op: Op) -> list[Value]:
+def _approximate_top_k(op: Operation) -> list[Value]:
+    """The exact answer meets any target of recall, and is what XLA gives on a CPU."""
+    axis = op.attribute("mhlo.backend_config")["reduction_dim"].value
+    count = op.sizes[axis]
+    order = _order(op.operands[0], count, axis, largest=direction(op.regions[0].ops[0]) == "GT")
+    return [node("GatherElements", x, order, axis=axis) for x in op.operands[:2]]
+
+
+def _sort(op: Operation) -> list[Value]:
     """JAX sorts upwards by its first operands in turn, and its comparison reads only those."""
     (region,), axis = op.regions, op.attribute("dimension").value
     tests = {direction(inner) for inner in region.ops if inner.name == "stablehlo.compare"}
@@ -35,4 +43,10 @@ def _sort(op: Op) -> list[Value]:
     return values
 
 
-RULES: dict[str, Rule] = {"chlo.top_k": _top_k, "dynamic_top_k": _top_k, "sort": _sort}
+RULES: dict[str, Rule] = {
+    "ApproxTopK": _approximate_top_k,
+    "chlo.top_k": _top_k,
+    "dynamic_approx_top_k": _approximate_top_k,
+    "dynamic_top_k": _top_k,
+    "sort": _sort,
+}

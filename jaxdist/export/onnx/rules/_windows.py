@@ -1,6 +1,7 @@
 """Reductions over sliding windows: pooling, and cumulative sums and their kin."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._arrays import Size
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Op, Region, Rule
+from jaxdist.export.onnx._walk import Operation, Region, Rule
 from jaxdist.export.onnx.rules._reductions import is_identity, reduce, running
 
 
@@ -51,13 +52,28 @@ def _pool(x: Value, kind: str, windows: Sequence[_Window]) -> Value:
     order = [0, x.rank - 1, *range(1, x.rank - 1)]
     x, spatial = arrays.transpose(x, order), windows[1:-1]
     shape = [size or 0 for size in arrays.static(window.size for window in spatial)]
-    settings = {"kernel_shape": shape, "strides": [window.stride for window in spatial]}
+    strides = [window.stride for window in spatial]
+    pads = [*(window.low for window in spatial), *(window.high for window in spatial)]
+    is_own = all(isinstance(n, int) and 0 <= n < k for n, k in zip(pads, shape * 2, strict=True))
+    own, extra = (pads, [0] * len(pads)) if is_own else ([0] * len(pads), pads)
+    added = [window.low + window.high if is_own else 0 for window in spatial]
+
+    def pool(operator: str, y: Value, mode: str = "constant", **more: int) -> Value:
+        sides = [0, 0, *extra[: len(shape)]], [0, 0, *extra[len(shape) :]]
+        y = arrays.pad(y.shaped(x.dims), x.graph.constant(0, x.dtype), *sides, mode=mode)
+        slide = functools.partial(
+            node, operator, kernel_shape=shape, strides=strides, pads=own, **more
+        )
+        return arrays.over_windows(y, slide, shape, strides, added)
+
     if kind == "add":
-        return arrays.sort_axes(node("AveragePool", x, **settings) * math.prod(shape), order)
+        sums = pool("AveragePool", x, count_include_pad=1) * math.prod(shape)
+        return arrays.sort_axes(sums, order)
     # ONNX Runtime's MaxPool skips a NaN, and never gives -inf. `missed` is those, and else 0.
     marks = arrays.where(arrays.is_nan(x), x, cast(x > -np.inf, x.dtype))
-    missed = node("Log", node("Sign", node("AveragePool", marks, **settings)))
-    return arrays.sort_axes(node("MaxPool", x, **settings) + missed, order)
+    missed = node("Log", node("Sign", pool("AveragePool", marks)))
+    # A repeated edge changes no maximum, while -inf would leave a quantizer with no finite range.
+    return arrays.sort_axes(pool("MaxPool", x, "edge") + missed, order)
 
 
 def _is_pool(x: Value, kind: str | None, windows: Sequence[_Window]) -> bool:
@@ -65,9 +81,10 @@ def _is_pool(x: Value, kind: str | None, windows: Sequence[_Window]) -> bool:
         kind in ("add", "maximum")
         and x.dtype == np.float32
         and 3 <= x.rank <= 5
+        and 0 not in x.dims
         and windows[0] == windows[-1] == _Window()
         and all(isinstance(w.size, int) and isinstance(w.stride, int) for w in windows)
-        and all(window.dilation == 1 for window in windows)
+        and all(window.dilation == window.input_dilation == 1 for window in windows)
     )
 
 
@@ -82,7 +99,9 @@ def _slide(x: Value, initial: Value, region: Region, axis: int, window: _Window)
     return result.shaped(shape[: axis + 1] + shape[axis + 2 :])
 
 
-def _reduce_windows(op: Op, settings: Sequence[Sequence[Size]], padding: Sequence[Size]) -> Value:
+def _reduce_windows(
+    op: Operation, settings: Sequence[Sequence[Size]], padding: Sequence[Size]
+) -> Value:
     if len(op.mlir.results) != 1:
         raise Unsupported("of several arrays at once")
     (x, initial), (region,) = op.operands[:2], op.regions
@@ -94,23 +113,23 @@ def _reduce_windows(op: Op, settings: Sequence[Sequence[Size]], padding: Sequenc
     if len(moving) == 1 and _is_cumulative(windows[moving[0]], x.dims[moving[0]]):
         result = _cumulative(x, initial, region, moving[0], windows[moving[0]])
         return result if neutral else region(result, initial)[0]
-    gaps = [window.input_dilation - 1 for window in windows]
-    x = arrays.pad(x, initial, padding[::2], padding[1::2], gaps)
     if neutral and _is_pool(x, region.combiner, windows):
         return _pool(x, region.combiner or "", windows)
+    gaps = [window.input_dilation - 1 for window in windows]
+    x = arrays.pad(x, initial, padding[::2], padding[1::2], gaps)
     for axis in moving:
         x = _slide(x, initial, region, axis, windows[axis])
     return x if moving or neutral else region(x, initial)[0]
 
 
-def _reduce_window(op: Op) -> Value:
+def _reduce_window(op: Operation) -> Value:
     rank = op.operands[0].rank
     names = ("window_dimensions", "window_strides", "base_dilations", "window_dilations")
     settings = [op.ints(name, [1] * rank) for name in names]
     return _reduce_windows(op, settings, op.ints("padding", [0, 0] * rank))
 
 
-def _dynamic_reduce_window(op: Op) -> Value:
+def _dynamic_reduce_window(op: Operation) -> Value:
     *settings, padding = map(arrays.elements, op.operands[-5:])
     return _reduce_windows(op, settings, padding)
 
