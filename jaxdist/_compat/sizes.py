@@ -13,7 +13,9 @@ import numpy as np
 from jax._src import core
 from jax._src.export.shape_poly import _DimExpr
 
-_OPERATIONS: dict[str, np.ufunc] = {
+_NUMPY: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
     "floordiv": np.floor_divide,
     "mod": np.mod,
     "max": np.maximum,
@@ -109,8 +111,13 @@ def names_in(size: Any) -> set[str]:
     return size._get_vars() if is_symbolic(size) else set()
 
 
-def value_at(size: Any, sizes: Mapping[str, Any]) -> Any:
-    """Returns a size's value, given numbers or NumPy arrays for its names."""
+def symbol(name: str, like: Any) -> Any:
+    """Returns the size of this name, in the scope of the size `like`."""
+    return jax.export.symbolic_shape(name, scope=like.scope)[0]
+
+
+def value_at(size: Any, sizes: Mapping[str, Any], operations: Mapping[str, Any] = _NUMPY) -> Any:
+    """Returns a size's value, given for its names whatever the `operations` take."""
     if not is_symbolic(size):
         return size
 
@@ -118,12 +125,13 @@ def value_at(size: Any, sizes: Mapping[str, Any]) -> Any:
         if f.var is not None:
             return sizes[f.var]
         with np.errstate(divide="ignore"):
-            return _OPERATIONS[f.operation](*(value_at(x, sizes) for x in f.operands))
+            return operations[f.operation](*(value_at(x, sizes, operations) for x in f.operands))
 
-    return sum(
-        functools.reduce(np.multiply, (factor(f) ** power for f, power in term._factors), times)
-        for term, times in size._sorted_terms
-    )
+    def product(term: Any, times: int) -> Any:
+        factors = (factor(f) for f, power in term._factors for _ in range(power))
+        return functools.reduce(operations["mul"], factors, times)
+
+    return functools.reduce(operations["add"], (product(*pair) for pair in size._sorted_terms))
 
 
 def bounds_of(scope: Any) -> list[Any]:

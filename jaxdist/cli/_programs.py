@@ -55,12 +55,14 @@ def sizes(flags: absl_flags.FlagValues) -> dict[str, int]:
     return {name: int(size) for name, _, size in pairs}
 
 
-def load_with_devices(path: str, function: str | None = None) -> "Program":
-    """Opens a program, and gives JAX as many CPU devices as it runs on."""
+def load_with_devices(path: str, function: str | None = None) -> "Program | str":
+    """Opens a program, and gives JAX as many CPU devices as it runs on. ONNX stays a path."""
     import jax
 
-    from jaxdist.program import load_program
+    from jaxdist.program import is_onnx, load_program
 
+    if is_onnx(path):
+        return path
     program = load_program(path, function=function)
     if 1 < program.num_devices <= _MAX_CPU_DEVICES:
         with contextlib.suppress(RuntimeError):  # JAX has started, with devices of its own.

@@ -7,9 +7,9 @@ Without --run, each is a bundle or a program file, and each weight of PRUNED mus
 the same shape and dtype.
 
 With --run, each is a bundle or an ONNX file. Both run on the same feeds, by default random ones at
-two sizes, and the largest difference of each output and weight is listed. Weights and integers
-must be equal. A float output may differ by 1e-4 of its largest value, or by 5e-2 of it in a model
-with 16-bit floats. The exit status is 1 if the models differ.
+two sizes and several scales. Weights and integers must be equal. A float output may differ by 1e-4
+of its largest value, or by 5e-2 of it in a model with 16-bit floats. If the models differ, the
+first module that does is named, and the exit status is 1.
 
 Examples:
   jaxdist compare run/train_program.mlirbc run/model --draw=model.pdf
@@ -41,7 +41,7 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     text = "See --atol. If only one of the two is given, the other is 0."
     absl_flags.DEFINE_float("rtol", None, text, lower_bound=0, flag_values=flags)
     absl_flags.DEFINE_integer("seed", 0, "For random feeds.", lower_bound=0, flag_values=flags)
-    _programs.define_sizes(flags, "one run on random feeds")
+    _programs.define_sizes(flags, "random feeds of one size")
 
 
 def _compare_values(flags: absl_flags.FlagValues, a: str, b: str) -> bool:

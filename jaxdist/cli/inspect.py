@@ -1,12 +1,12 @@
 """Lists a program's inputs, outputs, weights, operations, collectives, FLOPs and memory.
 
-usage: jaxdist inspect PATH [--json] [--out=DIR] [--function=NAME]
+usage: jaxdist inspect PATH [--depth=N] [--json] [--out=DIR] [--function=NAME]
 
 PATH is a bundle, StableHLO text or bytecode, or the bytes of a jax.export.Exported. Each function
 of a bundle is listed in turn, but --json, --out and the sizes need --function to choose one.
 
 Examples:
-  jaxdist inspect run/model --batch_size=32
+  jaxdist inspect run/model --batch_size=32 --depth=2
   jaxdist inspect run/train_program.mlirbc --out=logs
 """
 
@@ -26,6 +26,8 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_string("out", None, text, flag_values=flags)
     text = "Compile the program, for FLOPs and memory. --nocost is quicker."
     absl_flags.DEFINE_bool("cost", True, text, flag_values=flags)
+    text = "List FLOPs, weights and activations for this many levels of modules; blocks.3 is one."
+    absl_flags.DEFINE_integer("depth", None, text, lower_bound=1, flag_values=flags)
     _programs.define_function(flags)
     _programs.define_sizes(flags, "FLOPs and memory")
 
@@ -33,7 +35,11 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
 def _list(flags: absl_flags.FlagValues, path: str, function: str | None) -> None:
     program = _programs.load_with_devices(path, function)
     summary = jaxdist.inspection.summarize(
-        program, cost=flags.cost, batch_size=flags.batch_size, sizes=_programs.sizes(flags)
+        program,
+        cost=flags.cost,
+        depth=flags.depth,
+        batch_size=flags.batch_size,
+        sizes=_programs.sizes(flags),
     )
     logs = jaxdist.inspection.write_logs(program, flags.out) if flags.out else []
     print(json.dumps(summary.to_json()) if flags.json else summary)

@@ -8,7 +8,8 @@ from jaxdist.inspection._checks import Report, check, compare
 from jaxdist.inspection._differences import Comparison, Difference
 from jaxdist.inspection._feeds import read_feed
 from jaxdist.inspection._files import convert, draw, write_logs
-from jaxdist.inspection._onnx import Conversion, to_onnx
+from jaxdist.inspection._modules import ModuleCost
+from jaxdist.inspection._onnx import Conversion, Quantization, to_onnx
 from jaxdist.inspection._origin import NonFinite
 from jaxdist.inspection._random import random_feeds
 from jaxdist.inspection._run import RunResult, run
@@ -20,7 +21,9 @@ __all__ = [
     "Conversion",
     "Cost",
     "Difference",
+    "ModuleCost",
     "NonFinite",
+    "Quantization",
     "Report",
     "RunResult",
     "Summary",

@@ -47,17 +47,23 @@ def _table(heading: str, differences: Mapping[str, Difference]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """What `compare_values` found. It is true if the models agree, and prints as a table.
+    """What `compare_values` found. It is true if the models agree, and prints as a report.
 
     Attributes:
-        outputs: For each output, its largest difference in any run.
-        weights: The same for each weight.
-        sizes: For each run on random feeds, the dynamic sizes.
+        outputs: For each output, its largest difference in the first run where that is too large.
+            If there is none, its largest in any run on feeds of ordinary scale.
+        weights: The largest difference of each weight.
+        sizes: Each set of dynamic sizes that random feeds were made for.
+        first_difference: The path of the first module whose output differs, or '' if the
+            difference arises outside any module. None if the outputs agree, or if that is unknown.
+        explanation: The same in words.
     """
 
     outputs: dict[str, Difference]
     weights: dict[str, Difference]
     sizes: tuple[dict[str, int], ...] = ()
+    first_difference: str | None = None
+    explanation: str = ""
 
     @property
     def ok(self) -> bool:
@@ -76,11 +82,23 @@ class Comparison:
             for kind, found in (("output", self.outputs), ("weight", self.weights))
             if found
         ]
+        shown = {name: d for name, d in self.weights.items() if not d.ok or d.largest}
+        alone = sum(d.ok and d.largest is None for d in self.weights.values())
+        rest = [
+            f"{text}: {count:,}."
+            for text, count in (
+                ("Equal weights", len(self.weights) - len(shown) - alone),
+                ("Weights that only one model has, which the outputs judge", alone),
+            )
+            if count
+        ]
         return "\n".join(
             [
-                *_table("Largest difference of each weight:", self.weights),
-                *_table(f"Largest difference of each output, on {feeds}:", self.outputs),
                 "The models agree." if self.ok else f"The models differ in {' and '.join(counts)}.",
+                *filter(None, [self.explanation]),
+                *_table(f"Largest difference of each output, on {feeds}:", self.outputs),
+                *_table("Largest difference of each weight that differs:", shown),
+                *rest,
             ]
         )
 

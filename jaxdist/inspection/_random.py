@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdist.program import (
@@ -16,6 +15,7 @@ from jaxdist.program import (
     holds,
     mlir,
     symbols,
+    trials,
     type_text,
 )
 
@@ -76,7 +76,6 @@ def random_feeds(
     """
     program = as_program(source, function)
     chosen = choose_sizes(program, batch_size, sizes)
-    generator, feeds = np.random.default_rng(seed), {}
     for given in program.inputs:
         variable = mlir.physical(given)
         open_sizes = [name for name in symbols(variable.dims[1:]) if name not in (sizes or {})]
@@ -86,16 +85,23 @@ def random_feeds(
                 f"Input {given.name!r} is {given.type}, with {variable.lod_level} dynamic axes "
                 f"after the first. Give their sizes, as in {flags}, or a feed file."
             )
-        shape = shape_at(variable, chosen)
+    return trial_feeds(program, chosen, trials.UNIT, np.random.default_rng(seed), {})
+
+
+def trial_feeds(
+    program: Program,
+    sizes: Mapping[str, int],
+    trial: trials.Trial,
+    generator: np.random.Generator,
+    tables: Mapping[str, int],
+) -> dict[str, Any]:
+    feeds = {}
+    for given in program.inputs:
+        shape = shape_at(mlir.physical(given), sizes)
         if math.prod(shape) > _MAX_ELEMENTS:
             raise ValueError(
                 f"Input {given.name!r} would be {type_text(given.dtype, shape)}, and a random "
                 f"feed has at most {_MAX_ELEMENTS:,} values."
             )
-        if jnp.issubdtype(variable.dtype, jnp.inexact):
-            below_one = 1 - float(jnp.finfo(variable.dtype).epsneg)  # Rounding could reach 1.
-            values = np.minimum(generator.random(shape, np.float32), below_one)
-        else:
-            values = generator.integers(0, 2, shape, np.uint8)
-        feeds[given.name] = mlir.from_physical(given.dtype, np.asarray(values, variable.dtype))
+        feeds[given.name] = trials.draw(given, shape, trial, generator, tables.get(given.name))
     return feeds

@@ -1,8 +1,10 @@
-"""Runs a bundle or a program on feeds."""
+"""Runs a bundle, a program or an ONNX file on feeds."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,18 @@ from jaxdist.inspection import _origin
 from jaxdist.inspection._checks import non_finite
 from jaxdist.inspection._feeds import Feeds, read_feeds, write_outputs
 from jaxdist.inspection._random import random_feeds
-from jaxdist.program import Program, Source, as_program, bundles, is_bundle_path, mlir
+from jaxdist.inspection._sides import interface_of
+from jaxdist.program import (
+    Program,
+    Source,
+    Variable,
+    as_program,
+    bundles,
+    check_shapes,
+    is_bundle_path,
+    is_onnx,
+    mlir,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +58,39 @@ def _program_and_variables(
     return as_program(source, function), None
 
 
+def _inputs(
+    source: Any, program: Program, feeds: Feeds | None, header: bool | None, **random: Any
+) -> list[Any]:
+    if feeds is None:
+        feeds = random_feeds(program, **random)
+    elif random["batch_size"] is not None or random["sizes"]:
+        raise ValueError("Sizes are for random feeds only: a feed that is given is used whole.")
+    columns = tables.read_columns(source) if isinstance(source, str | os.PathLike) else {}
+    return read_feeds(feeds, program.inputs, header, columns)
+
+
+def _run_onnx(
+    path: Any, function: str | None, outputs: Any, inputs_of: Callable[[Program], list[Any]]
+) -> RunResult:
+    from jaxdist.export.onnx import Session
+
+    session = Session(pathlib.Path(path))
+    if function not in (None, session.function):
+        raise ValueError(f"{path} holds one function, which is not {function!r}. Leave that out.")
+    names = session.output_names
+    positions = output_positions(outputs, [Variable(name, (), object) for name in names], "outputs")
+    inputs = inputs_of(interface_of(session.inputs, session.constraints))
+    check_shapes(session.inputs, [value.shape for value in inputs], session.constraints)
+    results = session.run({v.name: x for v, x in zip(session.inputs, inputs, strict=True)}, {})
+    arrays = {names[i]: results[names[i]] for i in positions}
+    bad = next((name for name, array in arrays.items() if non_finite(array)), None)
+    if bad is None:
+        return RunResult(arrays, None)
+    message = f"Output {bad!r} is not finite: it has {non_finite(arrays[bad])}. To find the "
+    message += "cause, run the bundle that the file was converted from on the same feeds."
+    return RunResult(arrays, _origin.NonFinite(bad, message=message))
+
+
 def run(
     source: Source | LoadedModel,
     feeds: Feeds | None = None,
@@ -61,7 +107,7 @@ def run(
     """Runs a model once, and finds the cause of any output that is not finite.
 
     Args:
-        source: A bundle's path, a loaded model, a program, or a program file's path.
+        source: A loaded model, a program, or the path of a bundle, program file or ONNX file.
         feeds: An array or a feed file's path for each input, by name or by position, or the path of
             one `.npz` file with all of them. By default, `random_feeds` with `batch_size`,
             `sizes` and `seed`.
@@ -82,6 +128,13 @@ def run(
         >>> result.outputs, result.non_finite.op
         ({'output': array([ 0., nan], dtype=float32)}, 'log')
     """
+    inputs_of = functools.partial(
+        _inputs, source, feeds=feeds, header=header, batch_size=batch_size, sizes=sizes, seed=seed
+    )
+    if is_onnx(source):
+        if program is not None or variables is not None:
+            raise ValueError(f"{source} is an ONNX file, which has its own program and weights.")
+        return _run_onnx(source, function, outputs, inputs_of)
     chosen, stored = _program_and_variables(source, program, function)
     variables = stored if variables is None else variables
     if variables is None and chosen.weights:
@@ -91,12 +144,7 @@ def run(
         )
     runner = chosen._runner
     positions = output_positions(outputs, chosen.outputs, "outputs")
-    if feeds is None:
-        feeds = random_feeds(chosen, batch_size=batch_size, sizes=sizes, seed=seed)
-    elif batch_size is not None or sizes:
-        raise ValueError("Sizes are for random feeds only: a feed that is given is used whole.")
-    columns = tables.read_columns(source) if isinstance(source, str | os.PathLike) else {}
-    inputs = read_feeds(feeds, chosen.inputs, header, columns)
+    inputs = inputs_of(chosen)
     weights = runner.weights(variables or {})
     results = runner.flat(weights, inputs)
     arrays = {i: np.asarray(mlir.to_physical(results[i])) for i in positions}

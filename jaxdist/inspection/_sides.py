@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import pathlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,12 +12,14 @@ import jax
 import numpy as np
 
 from jaxdist.export import load
+from jaxdist.inspection._parting import Boundaries, boundaries_of
 from jaxdist.program import Program, Signature, Variable, bundles, is_bundle_path, local_path, mlir
+from jaxdist.program.trials import Domain
 
 Arrays = dict[str, np.ndarray]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Side:
     """A model that can be run, whatever its file.
 
@@ -24,7 +27,11 @@ class Side:
         interface: A program with the model's inputs and constraints, to make feeds for.
         weight_names: Of all its weights, state included.
         weight: Reads one of them.
-        run: Returns the outputs by name. State is carried from one run to the next.
+        run: Takes the feeds, and weights to use in place of its own. Returns the outputs by name.
+        boundaries: Takes the same, and returns what goes into and out of each module.
+        new_state: For each weight that a run changes, the output that is its new value.
+        domain: The inputs that suit it.
+        is_foreign: Whether it may fail on an integer other than 0 or 1 that indexes no known table.
         coarse: Whether it may compute with fewer digits than float32 has.
         function: The name of its function in a bundle, if that is known.
     """
@@ -33,7 +40,11 @@ class Side:
     interface: Program
     weight_names: Sequence[str]
     weight: Callable[[str], np.ndarray]
-    run: Callable[[Mapping[str, Any]], Arrays]
+    run: Callable[[Mapping[str, Any], Mapping[str, Any]], Arrays]
+    boundaries: Callable[[Mapping[str, Any], Mapping[str, Any]], Boundaries]
+    new_state: Mapping[str, str]
+    domain: Domain
+    is_foreign: bool
     coarse: bool
     function: str | None
 
@@ -67,38 +78,57 @@ def _bundle(path: pathlib.Path, function: str | None) -> Side:
     with jax.default_device(device):
         loaded = load(path, function=function)
         program, saved = loaded.program, dict(loaded.variables)
-    current = saved.copy()
 
-    def run(feeds: Mapping[str, Any]) -> Arrays:
-        inputs = [feeds[variable.name] for variable in program.inputs]
+    def arguments(feeds: Mapping[str, Any], others: Mapping[str, Any]) -> tuple[list, list]:
+        held = {name: mlir.from_physical(saved[name].dtype, x) for name, x in others.items()}
+        return program._runner.weights(saved | held), [feeds[v.name] for v in program.inputs]
+
+    def run(feeds: Mapping[str, Any], others: Mapping[str, Any]) -> Arrays:
         with jax.default_device(device):
-            results = program._runner.flat(program._runner.weights(current), inputs)
-        outputs = {v.name: result for v, result in zip(program.outputs, results, strict=True)}
-        current.update({name: outputs[output] for name, output in program.state.items()})
-        return {name: np.asarray(mlir.to_physical(value)) for name, value in outputs.items()}
+            results = program._runner.flat(*arguments(feeds, others))
+        pairs = zip(program.outputs, results, strict=True)
+        return {v.name: np.asarray(mlir.to_physical(value)) for v, value in pairs}
+
+    def boundaries(feeds: Mapping[str, Any], others: Mapping[str, Any]) -> Boundaries:
+        with jax.default_device(device):
+            return boundaries_of(program, list(itertools.chain(*arguments(feeds, others))))
 
     def weight(name: str) -> np.ndarray:
         return np.asarray(mlir.to_physical(saved[name]))
 
     coarse = device.platform != "cpu" or _any_half({v.dtype for v in program.variables})
-    return Side(path, program, [v.name for v in program.weights], weight, run, coarse, function)
+    names, state = [weight.name for weight in program.weights], program.state
+    return Side(
+        path,
+        program,
+        names,
+        weight,
+        run,
+        boundaries,
+        state,
+        program._domain,
+        False,
+        coarse,
+        function,
+    )
 
 
 def _onnx(path: pathlib.Path) -> Side:
     from jaxdist.export.onnx import Session
 
     session = Session(path)
-    state: Arrays = {}
-
-    def run(feeds: Mapping[str, Any]) -> Arrays:
-        outputs = session.run(feeds, state)
-        state.update({name: outputs[output] for name, output in session.new_state.items()})
-        return outputs
-
-    interface = interface_of(session.inputs, session.constraints)
-    coarse = _any_half(session.dtypes)
     return Side(
-        path, interface, session.weight_names, session.weight, run, coarse, session.function
+        path,
+        interface_of(session.inputs, session.constraints),
+        session.weight_names,
+        session.weight,
+        session.run,
+        session.boundaries,
+        session.new_state,
+        session.domain,
+        session.is_foreign,
+        _any_half(session.dtypes),
+        session.function,
     )
 
 

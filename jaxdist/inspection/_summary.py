@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxdist._compat import export as compat
+from jaxdist.inspection._modules import ModuleCost, module_costs
 from jaxdist.inspection._random import choose_sizes, shape_at
 from jaxdist.program import (
     Collective,
@@ -68,6 +69,8 @@ class Summary:
         op_counts: The number of operations of each type, commonest first.
         cost: XLA's estimates, or None if it was not asked or could not give them.
         notes: What a reader of the figures must know, such as that a loop's body counts once.
+        modules: The cost of each module down to the depth that was asked for, after that of the
+            whole model under ''.
 
     The other attributes are those of the `Program`.
     """
@@ -82,6 +85,7 @@ class Summary:
     collectives: tuple[Collective, ...]
     cost: Cost | None
     notes: tuple[str, ...]
+    modules: dict[str, ModuleCost] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         """Returns the summary as what `json.dumps` takes."""
@@ -102,6 +106,7 @@ class Summary:
             "op_counts": self.op_counts,
             "collectives": [dataclasses.asdict(collective) for collective in self.collectives],
             "cost": self.cost and dataclasses.asdict(self.cost),
+            "modules": {name: dataclasses.asdict(cost) for name, cost in self.modules.items()},
             "notes": list(self.notes),
         }
 
@@ -132,6 +137,19 @@ class Summary:
         title = f"One call on one {cost.platform} device{f', with {at}' if at else ''}"
         return _table(f"{title} (XLA's estimate)", rows, right=(1,))
 
+    def _module_lines(self) -> list[str]:
+        rows = [
+            [
+                name or "(all)",
+                f"{m.flops:,}",
+                f"{m.weights:,}",
+                *map(byte_size, (m.weight_bytes, m.activation_bytes)),
+            ]
+            for name, m in self.modules.items()
+        ]
+        heading = ["", "FLOPs", "weights", "their bytes", "activations"]
+        return _table("Modules", [heading, *rows], right=(1, 2, 3, 4)) if rows else []
+
     def __str__(self) -> str:
         platforms = printable(", ".join(self.platforms)) or "any platform"
         lines = [f"A program for {platforms}, on {counted(self.num_devices, 'device')}"]
@@ -146,7 +164,7 @@ class Summary:
         lines += _table(f"Weights: {title}", rows, right=(2,))
         rows = [[kind, f"{count:,}"] for kind, count in self.op_counts.items()]
         lines += _table(f"Operations: {sum(self.op_counts.values()):,}", rows, right=(1,))
-        lines += self._collective_lines() + self._cost_lines()
+        lines += self._collective_lines() + self._cost_lines() + self._module_lines()
         return "\n".join([*lines, *([""] if self.notes else []), *map(printable, self.notes)])
 
 
@@ -174,6 +192,7 @@ def summarize(
     source: Source,
     *,
     cost: bool = True,
+    depth: int | None = None,
     batch_size: int | None = None,
     sizes: Mapping[str, int] | None = None,
     function: str | None = None,
@@ -183,7 +202,8 @@ def summarize(
     Args:
         source: A program, or the path of a program file or a bundle.
         cost: Whether to compile it, for FLOPs and memory. Where that fails, a note says why.
-        batch_size: The size of dynamic leading axes in that figure. By default 1.
+        depth: How many levels of modules to list with their costs; `blocks.3` is one level.
+        batch_size: The size of dynamic leading axes in those figures. By default 1.
         sizes: Other dynamic sizes by name. By default 8, or the least that is allowed.
         function: Which function to use, of a bundle that has several.
 
@@ -194,6 +214,8 @@ def summarize(
         >>> summary.op_counts, summary.cost.flops
         ({'dot_general': 1}, 128)
     """
+    if depth is not None and depth < 1:
+        raise ValueError(f"depth must be at least 1, not {depth}.")
     program = as_program(source, function)
     notes, estimate = [], None
     if any(op.in_loop for op in program.ops):
@@ -212,6 +234,14 @@ def summarize(
             estimate = _cost(program, choose_sizes(program, batch_size, sizes))
         except (ValueError, jax.errors.JaxRuntimeError) as error:
             notes.append(f"FLOPs and memory are unknown. {str(error).splitlines()[0]}")
+    modules = {}
+    if depth is not None:
+        chosen = choose_sizes(program, batch_size, sizes)
+        modules = module_costs(program, chosen, depth)
+        at = ", ".join(f"{name}={size}" for name, size in chosen.items())
+        notes.append(
+            f"The modules' figures are counted before XLA fuses anything{at and f', with {at}'}."
+        )
     kinds = collections.Counter(f"{op.type} {op.target}".strip() for op in program.ops)
     return Summary(
         program.inputs,
@@ -224,4 +254,5 @@ def summarize(
         program.collectives,
         estimate,
         tuple(notes),
+        modules,
     )

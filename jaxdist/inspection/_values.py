@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,77 +13,15 @@ from jaxdist import tables
 from jaxdist.inspection import _differences
 from jaxdist.inspection._differences import Comparison, Difference, Tolerance
 from jaxdist.inspection._feeds import Feeds, read_feeds
-from jaxdist.inspection._random import choose_sizes, random_feeds
-from jaxdist.inspection._sides import Arrays, Side, interface_of, open_sides
-from jaxdist.program import Program, Variable, check_shapes, conform, holds, is_key, mlir, symbols
+from jaxdist.inspection._pairs import Pair, PairedRun
+from jaxdist.inspection._parting import first_difference
+from jaxdist.inspection._sides import Arrays, Side, open_sides
+from jaxdist.program import is_key
 
 _SHARE, _COARSE_SHARE = 1e-4, 5e-2  # Of an output's largest value, for 32-bit and 16-bit floats.
-_TRIALS = ((1, 32), (3, 45))  # The batch size and other sizes. An image must survive its pooling.
-
-
-def _partners(lead: Side, other: Side) -> list[Variable]:
-    """Returns the input of `other` for each of `lead`: by name, or else by position."""
-    ours, theirs = lead.interface.inputs, other.interface.inputs
-    by_name = {variable.name: variable for variable in theirs}
-    names = [variable.name for variable in ours]
-    if by_name.keys() == set(names):
-        return [by_name[name] for name in names]
-    if len(ours) == len(theirs) and by_name.keys().isdisjoint(names):
-        return list(theirs)
-    raise ValueError(
-        f"{lead.path} takes the inputs {names}, but {other.path} takes {list(by_name)}, so they "
-        "cannot be given the same feeds. Compare models with the same inputs."
-    )
-
-
-def _common_interface(lead: Side, other: Side) -> Program:
-    """Returns the inputs of `lead`, with the fixed sizes and the constraints of both sides."""
-    inputs, constraints = lead.interface.inputs, list(lead.interface.constraints)
-    fixed: dict[Any, int] = {}
-    for ours, theirs in zip(inputs, _partners(lead, other), strict=True):
-        for size, their_size in zip(ours.dims, theirs.dims, strict=False):
-            if isinstance(size, str) and isinstance(their_size, int):
-                fixed[size] = their_size
-    names = set(symbols(size for variable in inputs for size in variable.dims))
-    constraints += [rule for rule in other.interface.constraints if names >= set(symbols([rule]))]
-    constraints += [f"{size} {sign} {n}" for size, n in fixed.items() for sign in (">=", "<=")]
-    return interface_of(inputs, list(dict.fromkeys(constraints)))
-
-
-def _trial_sizes(program: Program) -> list[dict[str, int]]:
-    """Returns two sets of sizes that are allowed, and that differ wherever the constraints let."""
-    leading = symbols(size for variable in program.inputs for size in variable.dims[:1])
-    least = choose_sizes(program, None, None)
-    trials: list[dict[str, int]] = []
-    for batch_size, length in _TRIALS:
-        sizes = least.copy()
-        for i, name in enumerate(sizes):
-            wanted = batch_size if name in leading else length + i  # Unequal, to show a mix-up.
-            nearest = sorted(range(1, sizes[name] + 2 * length), key=lambda n: abs(n - wanted))
-            taken = [trial[name] for trial in trials]
-            for size in (*(n for n in nearest if n not in taken), sizes[name]):
-                sizes[name] = size
-                if all(holds(rule, sizes) for rule in program.constraints):
-                    break
-        trials.append(sizes)
-    return trials
-
-
-def _given_to(side: Side, variables: Sequence[Variable], values: Sequence[Any]) -> Arrays:
-    """Runs a side on feeds that were made for the other, whose floats or integers may be wider."""
-    feeds = {}
-    for variable, value in zip(variables, values, strict=True):
-        if not is_key(variable.dtype) and value.dtype != variable.dtype:
-            value = np.asarray(mlir.to_physical(value))
-            for kind, widest in ((jnp.floating, np.float64), (jnp.integer, np.int64)):
-                value = value.astype(widest) if jnp.issubdtype(value.dtype, kind) else value
-        feeds[variable.name] = value
-    try:
-        feeds = {variable.name: conform(variable, feeds[variable.name]) for variable in variables}
-        check_shapes(variables, [x.shape for x in feeds.values()], side.interface.constraints)
-    except ValueError as error:
-        raise ValueError(f"{side.path} does not take the feeds. {error}") from None
-    return side.run(feeds)
+_STEP, _COARSE_STEP = 2.0**-22, 2.0**-8  # A rounding error or two, for the same.
+_MARGIN = 4  # Two models may be this many times as far apart as one is from itself, when nudged.
+_SAME_ROUNDING_SHARE = 1e-5
 
 
 def _only_in(name: str, first: Any, ok: bool) -> Difference:
@@ -90,8 +29,6 @@ def _only_in(name: str, first: Any, ok: bool) -> Difference:
 
 
 def _outputs(a: Arrays, b: Arrays, tolerance: Tolerance | None, share: float) -> dict[str, Any]:
-    if len(a) == len(b) and a.keys().isdisjoint(b):
-        b = dict(zip(a, b.values(), strict=True))
     found = {name: _only_in(name, a, ok=False) for name in a | b}
     for name in a.keys() & b.keys():
         allowed = tolerance or _differences.share_of_largest(share, a[name], b[name])
@@ -127,6 +64,68 @@ def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
     return None if atol is rtol is None else _differences.as_numpy(atol or 0, rtol or 0)
 
 
+def _nudged(arrays: Mapping[str, Any], step: float) -> dict[str, Any]:
+    generator = np.random.default_rng(0)
+
+    def moved(x: Any) -> Any:
+        if is_key(x.dtype) or not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        factors = 1 + step * generator.standard_normal(x.shape, np.float32)
+        with np.errstate(over="ignore"):
+            return np.asarray(np.asarray(x) * factors).astype(x.dtype)
+
+    return {name: moved(x) for name, x in arrays.items()}
+
+
+def _forgiven(pair: Pair, run: PairedRun, found: dict[str, Difference]) -> dict[str, Difference]:
+    """Passes what rounding explains. On odd feeds, a sound model can magnify that without limit.
+
+    How far it does is measured, by moving its floats by about one rounding error.
+    """
+    lead, at = pair.lead, pair.sides.index(pair.lead)
+    step = _COARSE_STEP if pair.coarse else _STEP
+    names = [name for name in lead.weight_names if lead.is_bundle and name not in run.states[at]]
+    weights = _nudged({name: lead.weight(name) for name in names}, step)
+    again = lead.run(_nudged(run.feeds[at], step), {**weights, **run.states[at]})
+    for name, key in zip(run.outputs[at], again, strict=True):  # They may be paired by position.
+        if not found[name].ok and (largest := found[name].largest) is not None:
+            noise = _differences.difference(run.outputs[at][name], again[key], _differences.exactly)
+            found[name] = dataclasses.replace(
+                found[name], ok=largest <= _MARGIN * (noise.largest or 0)
+            )
+    return found
+
+
+def _judged(pair: Pair, run: PairedRun, tolerance: Tolerance | None) -> dict[str, Difference]:
+    a, b = run.outputs
+    if run.trial and run.trial.scale > 1:  # Runtimes differ in where an overflow begins.
+        for name in (name for name in a.keys() & b.keys() if a[name].shape == b[name].shape):
+            counts = np.isfinite(run.outputs[pair.sides.index(pair.lead)][name])
+            a, b = (
+                {**x, name: np.where(counts, x[name], np.zeros((), x[name].dtype))} for x in (a, b)
+            )
+    found = _outputs(a, b, tolerance, _COARSE_SHARE if pair.coarse else _SHARE)
+    is_odd = run.trial not in (None, pair.domain.trials[0]) and tolerance is None
+    return (
+        _forgiven(pair, run, found) if is_odd and not all(d.ok for d in found.values()) else found
+    )
+
+
+def _parting(pair: Pair, run: PairedRun) -> tuple[str | None, str]:
+    a, b = pair.sides
+    share = _COARSE_SHARE if pair.coarse else _SHARE
+    if a.is_bundle and b.is_bundle and a.coarse == b.coarse:
+        share = _SAME_ROUNDING_SHARE
+    try:
+        first, second = (
+            side.boundaries(*given)
+            for side, *given in zip(pair.sides, run.feeds, run.states, strict=True)
+        )
+    except (NotImplementedError, ValueError, jax.errors.JaxRuntimeError) as error:
+        return None, f"The first module that differs cannot be found: {str(error).rstrip('.')}."
+    return first_difference(first, second, share)
+
+
 def compare_values(
     a: str | os.PathLike[str],
     b: str | os.PathLike[str],
@@ -140,7 +139,7 @@ def compare_values(
     seed: int = 0,
     header: bool | None = None,
 ) -> Comparison:
-    """Runs two models on the same feeds, and finds how far each output and weight is apart.
+    """Runs two models on the same feeds, and finds how far they are apart and where they part.
 
     By default weights and integer outputs must be equal. A float output may differ by 1e-4 of its
     largest value, or by 5e-2 of it if a model computes with 16-bit floats.
@@ -148,13 +147,14 @@ def compare_values(
     Args:
         a: The path of a bundle or an ONNX file.
         b: Likewise. Inputs and outputs are paired by name, or by position if no name is shared.
-        feeds: As for `run`. By default, random feeds at two sizes.
+        feeds: As for `run`. By default, random feeds at two sizes and several scales.
         function: Which function to use, of bundles that have several.
         atol: With `rtol`, replaces the default: each value of `b` must be within
-            `atol + rtol * abs(a)` of that of `a`. If only one is given, the other is 0.
+            `atol + rtol * abs(a)` of that of `a`. If only one is given, the other is 0. Random
+            feeds then have no large scales.
         rtol: See `atol`.
-        batch_size: For one run on random feeds, the size of dynamic leading axes.
-        sizes: For one run on random feeds, other dynamic sizes by name.
+        batch_size: For random feeds of one size, that of dynamic leading axes.
+        sizes: For random feeds of one size, other dynamic sizes by name.
         seed: For random feeds.
         header: As for `run`.
 
@@ -162,25 +162,23 @@ def compare_values(
         ValueError: A model cannot be read or run, or the two do not take the same inputs.
     """
     tolerance = _tolerance(atol, rtol)
-    first, second = open_sides(a, b, function)
-    lead, other = (second, first) if second.is_bundle and not first.is_bundle else (first, second)
-    interface, is_sized = _common_interface(lead, other), batch_size is not None or bool(sizes)
-    runs: Sequence[Any]
+    pair = Pair(open_sides(a, b, function))
+    chosen = pair.sizes(batch_size, sizes, has_feeds=feeds is not None)
     if feeds is None:
-        trials = (
-            [choose_sizes(interface, batch_size, sizes)] if is_sized else _trial_sizes(interface)
-        )
-        runs = [random_feeds(interface, sizes=s, seed=seed + i) for i, s in enumerate(trials)]
-    elif is_sized:
-        raise ValueError("Sizes are for random feeds only: a feed that is given is used whole.")
+        plan = [t for t in pair.domain.trials if tolerance is None or t.scale <= 1]
+        runs = pair.trial_runs(plan, chosen, seed)
     else:
-        trials, runs = [], [feeds]
+        columns = tables.read_columns(a) or tables.read_columns(b)
+        runs = iter([pair.run(read_feeds(feeds, pair.interface.inputs, header, columns))])
 
-    share, found = _COARSE_SHARE if first.coarse or second.coarse else _SHARE, []
-    columns = tables.read_columns(a) or tables.read_columns(b)
+    outputs: dict[str, Difference] = {}
+    failed = None
     for run in runs:
-        inputs = read_feeds(run, interface.inputs, header, columns)
-        results = (_given_to(side, _partners(lead, side), inputs) for side in (first, second))
-        found.append(_outputs(next(results), next(results), tolerance, share))
-    outputs = {name: _differences.worst(each[name] for each in found) for name in found[0]}
-    return Comparison(outputs, _weights(first, second, tolerance), tuple(trials))
+        for name, found in _judged(pair, run, tolerance).items():
+            failed = failed or (None if found.ok else run)
+            so_far, is_large = outputs.get(name, found), run.trial and run.trial.scale > 1
+            counts = so_far.ok and not (found.ok and is_large)
+            outputs[name] = _differences.worst([so_far, found]) if counts else so_far
+    parting = _parting(pair, failed) if failed else ()
+    weights = _weights(pair.sides[0], pair.sides[1], tolerance)
+    return Comparison(outputs, weights, tuple(chosen), *parting)

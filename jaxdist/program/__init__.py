@@ -3,11 +3,13 @@
 from jaxdist.program._drawing import has_graphviz as has_graphviz
 from jaxdist.program._drawing import render as render
 from jaxdist.program._files import check_signature as check_signature
+from jaxdist.program._formats import is_onnx as is_onnx
 from jaxdist.program._graph import BRANCHES as BRANCHES
 from jaxdist.program._graph import INLINED as INLINED
 from jaxdist.program._graph import TERMINATORS as TERMINATORS
 from jaxdist.program._graph import Collective, Op
 from jaxdist.program._graph import Place as Place
+from jaxdist.program._graph import build_graph as build_graph
 from jaxdist.program._graph import call_target as call_target
 from jaxdist.program._graph import callee as callee
 from jaxdist.program._graph import op_type as op_type
@@ -20,6 +22,7 @@ from jaxdist.program._program import as_program as as_program
 from jaxdist.program._program import bundle_program as bundle_program
 from jaxdist.program._program import is_bundle_path as is_bundle_path
 from jaxdist.program._runner import precision as precision
+from jaxdist.program._scopes import levels as levels
 from jaxdist.program._scopes import module_scopes
 from jaxdist.program._signature import DAMAGE as DAMAGE
 from jaxdist.program._signature import Signature as Signature

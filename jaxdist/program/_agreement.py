@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +12,13 @@ from jax.extend.core import subjaxprs
 from jaxdist._compat import export as compat
 from jaxdist._compat import numbering
 from jaxdist._compat.sizes import is_symbolic, value_at
-from jaxdist.program import mlir, tracing
+from jaxdist.program import mlir, tracing, trials
 from jaxdist.program._equalities import Sizes
+from jaxdist.program._graph import build_graph
 from jaxdist.program._runner import Runner
 from jaxdist.program._spec import Variable, is_key
 
 _MAX_ELEMENTS = 2**28
-
-
-class _Run(NamedTuple):
-    """How the inputs of one trial are drawn."""
-
-    spread: float  # Of floats.
-    bound: int = 2  # Of integers.
-    positive: bool = False
-    alike: bool = False  # Whether inputs of one type are equal.
-
-
-_RUNS = (_Run(1), _Run(1, 4, positive=True, alike=True), _Run(10, 16), _Run(300, 128))
 
 
 def _by_name(traced: tracing.Traced, outputs: Any, results: Collection[str] | None) -> dict:
@@ -75,27 +64,16 @@ def _tolerance(traced: tracing.Traced) -> float:
     return max([least, *(4 * float(jnp.finfo(dtype).eps) for dtype in dtypes)])
 
 
-def _input(variable: Variable, shape: Any, run: _Run, generator: np.random.Generator) -> Any:
-    spread, bound, positive, alike = run
-    generator = np.random.default_rng(1) if alike else generator
-    dtype = mlir.physical(variable).dtype
-    if jnp.issubdtype(dtype, jnp.inexact):
-        values = spread * generator.standard_normal(shape, np.float32)
-        return np.asarray(abs(values) if positive else values).astype(dtype)
-    values = generator.integers(2 if dtype == np.bool_ else bound, size=shape).astype(dtype)
-    return mlir.from_physical(variable.dtype, values)
-
-
 def _weight(variable: Variable, value: Any, generator: np.random.Generator) -> Any:
     """Returns `value`, unless it is missing or all zeros, which would hide a difference."""
     known = not isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer)
     shape: Any = mlir.physical(variable).shape
     if is_key(variable.dtype) or not jnp.issubdtype(variable.dtype, jnp.inexact):
-        return value if known else _input(variable, shape, _RUNS[0], generator)
+        return value if known else trials.draw(variable, shape, trials.UNIT, generator)
     if known and value.any():
         return value
-    run = _Run(1 / math.sqrt(math.prod(shape[:-1]) or 1), positive=len(shape) < 2)
-    return _input(variable, shape, run, generator)
+    trial = trials.Trial(1 / math.sqrt(math.prod(shape[:-1]) or 1), signed=len(shape) > 1)
+    return trials.draw(variable, shape, trial, generator)
 
 
 def _close(a: Any, b: Any, tolerance: float) -> bool:
@@ -109,9 +87,11 @@ def _close(a: Any, b: Any, tolerance: float) -> bool:
     return np.allclose(a, b, rtol=tolerance, atol=margin, equal_nan=True)
 
 
-def _runner(traced: tracing.Traced) -> Runner:
+def _lowered(traced: tracing.Traced) -> tuple[Runner, trials.Domain]:
     code, signature = tracing.lower(traced, None, one_device=True)
-    return Runner(code, compat.parse(code), signature, "")
+    module = compat.parse(code)
+    domain = trials.domain(build_graph(module, signature), signature.inputs)
+    return Runner(code, module, signature, ""), domain
 
 
 def by_value(
@@ -124,13 +104,17 @@ def by_value(
     if not _same_layout(general, fixed, results):
         return False
     generator, tolerance, signature = np.random.default_rng(0), _tolerance(fixed), fixed.signature
-    runners = [(each, _runner(each)) for each in (general, fixed)]
+    (first, _), (second, domain) = _lowered(general), _lowered(fixed)
+    runners = [(general, first), (fixed, second)]
     weights = {v.name: _weight(v, variables[v.name], generator) for v in signature.weights}
     shapes = [aval.shape for aval in fixed.jaxpr.in_avals[len(weights) :]]
     stateful = {*general.signature.state, *signature.state}
     telling: set[Any] = set()  # The outputs that were more than NaN in some run.
-    for run in _RUNS:
-        inputs = [_input(*x, run, generator) for x in zip(signature.inputs, shapes, strict=True)]
+    for trial in domain.trials:
+        inputs = [
+            trials.draw(variable, shape, trial, generator, domain.tables.get(variable.name))
+            for variable, shape in zip(signature.inputs, shapes, strict=True)
+        ]
         found, expected = (
             {(name,): weights[name] for name in stateful}
             | _by_name(each, runner.flat(runner.weights(weights), inputs), results)

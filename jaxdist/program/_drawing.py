@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from jaxdist.program._graph import COLLECTIVES, Collective, Graph, Op
+from jaxdist.program._scopes import levels
 from jaxdist.program._signature import Signature
 from jaxdist.program._spec import Variable
 from jaxdist.program._text import byte_size, counted, printable, total_bytes
@@ -40,17 +41,6 @@ class _Step:
     sent: tuple[Collective, ...]
 
 
-def _levels(module: str) -> tuple[str, ...]:
-    """Splits a module path. An index belongs to its list, so `blocks.3` is one level."""
-    levels: list[str] = []
-    for part in filter(None, module.split(".")):
-        if part.isdigit() and levels:
-            levels[-1] += f".{part}"
-        else:
-            levels.append(part)
-    return tuple(levels)
-
-
 def _steps(graph: Graph, sources: Sequence[Variable]) -> list[_Step]:
     """Returns the operations on data, leaving out constants and arithmetic on shapes."""
     data, sent, steps = {variable.name for variable in sources}, iter(graph.collectives), []
@@ -58,7 +48,7 @@ def _steps(graph: Graph, sources: Sequence[Variable]) -> list[_Step]:
         operands = tuple(itertools.islice(sent, len(op.inputs))) if op.type in COLLECTIVES else ()
         if operands or (op.type != "get_dimension_size" and not data.isdisjoint(op.inputs)):
             data.update(op.outputs)
-            steps.append(_Step(op, _levels(op.module), operands))
+            steps.append(_Step(op, levels(op.module), operands))
     # Linen puts the model's class at the head of every path, and a level of one is no use.
     roots = collections.Counter(step.levels[0] for step in steps if len(step.levels) > 1)
     root = next(iter(roots)) if len(roots) == 1 else ""

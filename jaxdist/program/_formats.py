@@ -1,18 +1,16 @@
 """Recognizes the files that are mistaken for a program or a bundle, to say what they are."""
 
+import os
 import pathlib
 import re
 
+_ONNX = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"
 _FROM_JAX = "Export the model from JAX with jaxdist.save"
 _TO_STABLEHLO = "Give its StableHLO, as jax.jit(f).lower(...).as_text() prints it by default"
 
 # What a file starts with, what it then is, and what to do.
 _STARTS = (
-    (
-        rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]",
-        "an ONNX model",
-        "Run it with ONNX Runtime, or give the bundle that it was converted from",
-    ),
+    (_ONNX, "an ONNX model", "Only `run` and `compare --run` take one. Give its bundle"),
     (rb"(\xef\xbb\xbf)?\s*HloModule\b", "HLO text", _TO_STABLEHLO),
     (rb"\x0a[^\x00].{1,127}?\x12.{1,128}?\x1a", "a serialized HLO module", _TO_STABLEHLO),
     (rb"GGUF", "a GGUF file of weights, often quantized", _FROM_JAX),
@@ -27,6 +25,14 @@ QUANTIZED = (
     "it is quantized StableHLO, whose !quant types JAX cannot run. Give the program from before "
     "it was quantized"
 )
+
+
+def is_onnx(source: object) -> bool:
+    """Whether this is the path of a file that starts as an ONNX model does."""
+    if not (isinstance(source, str | os.PathLike) and os.path.isfile(source)):
+        return False
+    with open(source, "rb") as file:
+        return re.match(_ONNX, file.read(3)) is not None
 
 
 def foreign(path: pathlib.Path) -> str | None:

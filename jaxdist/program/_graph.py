@@ -81,6 +81,8 @@ class Graph:
     variables: tuple[Variable, ...]  # Weights, inputs, intermediate values, outputs.
     collectives: tuple[Collective, ...]
     results: tuple[str, ...]  # The variable that each output returns.
+    sources: tuple[Any, ...]  # MLIR's operation for each of `ops`.
+    module: Any  # Those last only as long as it does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +130,7 @@ class _Listing:
         self.describe = functools.cache(mlir.shape_and_dtype)
         self.types: list[tuple[tuple[int, ...], Any]] = []
         self.ops: list[tuple[str, list[int], list[int], Place, str]] = []
+        self.sources: list[Any] = []
         self.collectives: list[Collective] = []
         self.choices: dict[int, int] = {}  # The values that depend on the platform alone.
 
@@ -192,6 +195,7 @@ class _Listing:
         ]
         made = [value for i, value in enumerate(results) if i not in unchanged]
         self.ops.append((kind, inputs, made, here, call_target(op)))
+        self.sources.append(op)
         return results
 
 
@@ -234,4 +238,5 @@ def build_graph(module: Any, signature: Signature) -> Graph:
         for kind, inputs, made, at, target in walk.ops
     )
     variables = (*given, *others, *outputs)
-    return Graph(ops, variables, tuple(walk.collectives), tuple(names[v] for v in results))
+    returned = tuple(names[value] for value in results)
+    return Graph(ops, variables, tuple(walk.collectives), returned, tuple(walk.sources), module)

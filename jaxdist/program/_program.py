@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
-from jaxdist.program import _drawing, _files, branches, bundles, mlir, tracing
+from jaxdist.program import _drawing, _files, branches, bundles, mlir, tracing, trials
 from jaxdist.program._graph import Collective, Graph, Op, build_graph
 from jaxdist.program._paths import local_path, write_whole
 from jaxdist.program._runner import Runner
@@ -227,6 +227,16 @@ class Program:
             elif mlir.GRADIENT in attributes:
                 del attributes[mlir.GRADIENT]
         return module
+
+    def _specialized(self, shapes: Sequence[Sequence[int]]) -> Any:
+        """Returns the module for parameters of these shapes, on this platform or else its first."""
+        platforms, here = self.platforms, jax.export.default_export_platform()
+        index = platforms.index(here) if here in platforms else 0
+        return mlir.specialize(self._code, shapes, index if len(platforms) > 1 else None)
+
+    @functools.cached_property
+    def _domain(self) -> trials.Domain:
+        return trials.domain(self._graph, self.inputs)
 
     @functools.cached_property
     def _graph(self) -> Graph:

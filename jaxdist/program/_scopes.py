@@ -92,6 +92,18 @@ def module_scopes(model: Any) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=4096)
+def levels(module: str) -> tuple[str, ...]:
+    """Splits a module path. An index belongs to its list, so `blocks.3` is one level."""
+    found: list[str] = []
+    for part in filter(None, module.split(".")):
+        if part.isdigit() and found:
+            found[-1] += f".{part}"
+        else:
+            found.append(part)
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=4096)
 def enter(outer: tuple[str, ...], name_stack: str) -> tuple[tuple[str, ...], bool]:
     """Returns the module path after `name_stack`, and whether that is part of a backward pass.
 

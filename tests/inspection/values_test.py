@@ -54,8 +54,8 @@ class ValuesTest(parameterized.TestCase):
                 "compare", first, other, "--run", f"--feed=x={feed}", f"--draw={drawing}"
             )
             self.assertEqual(status, 1)
-            self.assertRegex(out, r"(?s)\n  kernel +0.5 +DIFFERS\n.*\n  y +3 +DIFFERS\n")
-            self.assertIn("The models differ in 1 of 1 output and 1 of 1 weight.", out)
+            self.assertRegex(out, r"(?s)\n  y +3 +DIFFERS\n.*\n  kernel +0.5 +DIFFERS\n")
+            self.assertStartsWith(out, "The models differ in 1 of 1 output and 1 of 1 weight.")
         self.assertIn("off by 0.5", drawing.read_text())
 
     def test_a_model_agrees_with_itself_in_every_pairing(self):

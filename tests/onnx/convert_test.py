@@ -91,7 +91,8 @@ class ConvertTest(parameterized.TestCase):
         model, specs, _ = zoo.dicts_in_and_out(nnx.Rngs(0))
         out, session = self.convert(model, specs, constraints=["t <= 16"])
         self.assertIn("random feeds with batch=1, t=16 and with batch=3, t=15", out)
-        self.assertEndsWith(out, f"The models agree.\nWrote {self.path}\n")
+        self.assertStartsWith(out, "The models agree.\n")
+        self.assertEndsWith(out, f"\nWrote {self.path}\n")
         program = jaxdist.load_program(self.bundle)
         for ours, theirs in [
             (session.get_inputs(), program.inputs),
@@ -145,7 +146,7 @@ class ConvertTest(parameterized.TestCase):
     def test_a_mistake_that_shows_only_at_the_second_size_is_caught(self):
         jaxdist.save(lambda x: jnp.flip(x, 0), self.bundle, [ROWS])
         with mock.patch.dict(RULES, reverse=lambda op: op.operands):
-            self.assert_refused(1, r"(?s)output +0\.\d+ +DIFFERS.*--nocheck")
+            self.assert_refused(1, r"(?s)output +\d\.\d+ +DIFFERS.*--nocheck")
             self.assertEqual(command("convert", self.bundle, self.path, "--nocheck")[0], 0)
         self.assertEqual(command("compare", self.bundle, self.path, "--run")[0], 1)
 

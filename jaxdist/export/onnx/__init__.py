@@ -8,6 +8,7 @@ if not (importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxrunti
     )
 
 from jaxdist.export.onnx._files import write
+from jaxdist.export.onnx._quantizing import quantize
 from jaxdist.export.onnx._session import Session
 
-__all__ = ["Session", "write"]
+__all__ = ["Session", "quantize", "write"]

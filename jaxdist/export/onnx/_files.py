@@ -1,5 +1,6 @@
 """Writes a graph as an ONNX file, and the files that go beside it."""
 
+import dataclasses
 import json
 import pathlib
 import zipfile
@@ -11,14 +12,14 @@ import onnx
 from onnx import helper
 
 from jaxdist import __version__
-from jaxdist.export.onnx._graph import Body, Node, Value
+from jaxdist.export.onnx._graph import OPSET, Body, Node, Value
 from jaxdist.export.onnx._translate import translate
 from jaxdist.program import Program, Variable
 
 NOTES = "jaxdist"  # The key of the model's metadata that holds what ONNX has no field for.
 NOTES_VERSION = 1
 
-_OPSET, _IR_VERSION = 18, 9
+_IR_VERSION = 9
 _MAX_INLINE_BYTES = 2_000_000_000  # A protocol buffer ends at 2 GiB, nodes included.
 _MIN_EXTERNAL_BYTES = 1024  # A runtime infers shapes only from constants in the file itself.
 _PAGE = 4096  # Arrays that start on a page can be mapped into memory.
@@ -39,7 +40,8 @@ def _node(node: Node) -> Any:
         key: _subgraph(key, value) if isinstance(value, Body) else value
         for key, value in node.attributes.items()
     }
-    return helper.make_node(node.kind, node.inputs, node.outputs, node.name, **attributes)
+    name = f"{node.label} ({node.outputs[0]})"
+    return helper.make_node(node.kind, node.inputs, node.outputs, name, **attributes)
 
 
 def _subgraph(name: str, body: Body) -> Any:
@@ -88,6 +90,7 @@ def write(
     *,
     state: Collection[str] = (),
     function: str | None = None,
+    widen: bool = False,
 ) -> None:
     """Writes a program with these weights to `path`, and to the `companions` that it needs.
 
@@ -97,21 +100,24 @@ def write(
         path: The model's file.
         state: More weights to make inputs, since other programs change them.
         function: The program's name in its bundle.
+        widen: Whether to store 16-bit weights as float32, which a quantizer needs.
 
     Raises:
         ValueError: An operation or a dtype has no rule. Then nothing is written.
     """
-    found = translate(program, variables, {*state, *program.state})
+    found = translate(program, variables, {*state, *program.state}, widen=widen)
     nodes = [_node(node) for node in found.body.nodes]
     model = helper.make_model(
         helper.make_graph(nodes, "main", _declared(found.inputs), _declared(found.outputs)),
         ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
+        opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="jaxdist",
         producer_version=__version__,
     )
+    model.graph.value_info.extend(_declared(found.checked))
     notes = {"version": NOTES_VERSION, "constraints": program.constraints, **found.names}
-    notes |= {"new_state": program.state, "function": function}
+    notes |= {"new_state": program.state, "function": function, "modules": found.modules}
+    notes |= {"domain": dataclasses.asdict(program._domain)}
     helper.set_model_props(model, {NOTES: json.dumps(notes)})
     data, first_state = companions(path)
     _store(model.graph, found.arrays, data)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+OPSET = 18
+
 _SHARED_BYTES = 256  # Equal constants up to this size are stored once.
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
 _FLOAT32_ONLY = {"Atan", "AveragePool", "Conv", "ConvTranspose", "Erf", "Tan"}  # In ONNX Runtime.
@@ -63,7 +65,8 @@ class Value:
         return self.entries[0] if self.entries and self.shape == () else None
 
     def shaped(self, shape: Iterable[int | None]) -> "Value":
-        return dataclasses.replace(self, shape=tuple(shape))
+        sizes = tuple(shape)
+        return self if sizes == self.shape else dataclasses.replace(self, shape=sizes)
 
     __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
@@ -80,9 +83,10 @@ class Value:
 @dataclasses.dataclass(frozen=True)
 class Node:
     kind: str
-    name: str
+    label: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    dtypes: tuple[np.dtype, ...]
     attributes: dict[str, Any]
 
 
@@ -106,14 +110,23 @@ class OnnxGraph:
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        self.shapes: dict[str, tuple[int | None, ...]] = {}  # Those that the program declares.
         self.label = ""  # Starts the names of new nodes, which a runtime's errors quote.
         self._reserved = frozenset(reserved)
         self._numbers = itertools.count()
         self._constants: dict[Any, str] = {}
         self._scopes: list[dict[Any, Node]] = [{}]
 
-    def new_name(self) -> str:
-        return next(name for n in self._numbers if (name := f"v{n}") not in self._reserved)
+    @property
+    def is_nested(self) -> bool:
+        """Whether new nodes go into a loop or branch."""
+        return len(self._scopes) > 1
+
+    def new_name(self, wanted: str = "") -> str:
+        if wanted and wanted not in self._reserved and wanted not in self.arrays:
+            return wanted
+        names = (f"{wanted or 'v'}{n}" for n in self._numbers)
+        return next(name for name in names if name not in self._reserved)
 
     def parameter(self, dtype: Any, shape: Iterable[int | None]) -> Value:
         return Value(self, self.new_name(), np.dtype(dtype), tuple(shape))
@@ -133,17 +146,22 @@ class OnnxGraph:
         return Value(self, self._constants[key], array.dtype, array.shape, entries)
 
     def add(
-        self, kind: str, inputs: Sequence[Value | None], dtypes: Sequence[Any], **attributes: Any
+        self,
+        kind: str,
+        inputs: Sequence[Value | None],
+        dtypes: Sequence[Any],
+        names: Sequence[str] = (),
+        **attributes: Any,
     ) -> list[Value]:
         """Adds a node with an output of each dtype. None stands for an optional input left out."""
         _refuse_complex(inputs)
-        names = tuple(value.name if value else "" for value in inputs)
+        reads = tuple(value.name if value else "" for value in inputs)
         settings = {k: id(v) if isinstance(v, Body) else v for k, v in attributes.items()}
-        key = (kind, names, repr(settings))
+        key = (kind, reads, repr(settings))
         found = next((scope[key] for scope in self._scopes if key in scope), None)
         if found is None:
-            outputs = tuple(self.new_name() for _ in dtypes)
-            found = Node(kind, f"{self.label} ({outputs[0]})", names, outputs, attributes)
+            outputs = tuple(names or (self.new_name() for _ in dtypes))
+            found = Node(kind, self.label, reads, outputs, tuple(map(np.dtype, dtypes)), attributes)
             self._scopes[-1][key] = found
         return [Value(self, n, np.dtype(t)) for n, t in zip(found.outputs, dtypes, strict=True)]
 
@@ -174,7 +192,8 @@ class OnnxGraph:
         nodes, reads = self.needed(outputs)
         results = []
         for value, name in zip(outputs, names or [self.new_name() for _ in outputs], strict=True):
-            nodes.append(Node("Identity", f"output ({name})", (value.name,), (name,), {}))
+            if value.name != name:
+                nodes.append(Node("Identity", "output", (value.name,), (name,), (value.dtype,), {}))
             results.append(Value(self, name, value.dtype, value.shape))
         return Body(nodes, inputs, results, frozenset(reads))
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxdist._compat import export as compat
 from jaxdist.export.onnx._graph import Body, OnnxGraph, Unsupported, Value, cast
+from jaxdist.export.onnx._rewriting import Mapped, rewrite
 from jaxdist.export.onnx._walk import Walk, computed_as, is_half, rounded
 from jaxdist.export.onnx.rules import RULES
 from jaxdist.program import Place, Program, Variable, mlir, printable
+from jaxdist.program.boundaries import Recording
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,17 +22,21 @@ class Translation:
     Attributes:
         inputs: Those of `body`, with their dynamic sizes' names. The state comes last.
         outputs: Likewise.
+        checked: The inputs again, as they are once their sizes have been checked.
         arrays: The weights and constants that `body` reads.
         state: The first value of each input that is state.
         names: For "weights", "outputs" and "state": what the graph calls each of the program's.
+        modules: Rows of a `Crossing`, its maker, and the views of its values that the graph has.
     """
 
     body: Body
     inputs: list[Variable]
     outputs: list[Variable]
+    checked: list[Variable]
     arrays: dict[str, np.ndarray]
     state: dict[str, np.ndarray]
     names: dict[str, dict[str, str]]
+    modules: list[list[Any]]
 
 
 def _unique(names: Iterable[str], taken: set[str], suffix: str) -> dict[str, str]:
@@ -96,12 +102,14 @@ def _weights(
     return {name: stored[id(arrays[name])] for name in names}
 
 
-def _main(program: Program, graph: OnnxGraph, args: list[Value]) -> list[Value]:
+def _main(
+    program: Program, graph: OnnxGraph, args: list[Value], recording: Recording
+) -> tuple[Walk, list[Value]]:
     platforms = program.platforms
     if len(platforms) > 1:
         index = platforms.index("cpu") if "cpu" in platforms else 0
         args = [graph.constant(index, np.int32), *args]
-    walk = Walk(compat.parse(program.to_bytes()), graph, RULES)
+    walk = Walk(compat.parse(program.to_bytes()), graph, RULES, recording)
     results = walk.function("main", Place())(*args)
     if walk.refused:
         lines = "".join(
@@ -112,11 +120,15 @@ def _main(program: Program, graph: OnnxGraph, args: list[Value]) -> list[Value]:
             f"The model has operations that jaxdist cannot write in ONNX:{lines}\nCompute those "
             "parts in another way, or outside the model, and save it again."
         )
-    return results
+    return walk, results
 
 
 def translate(
-    program: Program, variables: Mapping[str, Any], stateful: Collection[str]
+    program: Program,
+    variables: Mapping[str, Any],
+    stateful: Collection[str],
+    *,
+    widen: bool = False,
 ) -> Translation:
     """Makes inputs of the `stateful` weights. Raises a ValueError if an operation has no rule."""
     weights = {weight.name: weight for weight in program.weights}
@@ -134,14 +146,27 @@ def translate(
     sources = stored | {name: given[in_graph] for name, in_graph in state_names.items()}
     args = [_computed(sources[name], weight) for name, weight in weights.items()]
     args += [_computed(given[v.name], v) for v in program.inputs]
-    results = [cast(x, v.dtype) for x, v in zip(_main(program, graph, args), outputs, strict=True)]
-    body = graph.body(list(given.values()), results, list(output_names.values()))
+    recording = Recording(dict(zip(weights, args, strict=False)))
+    walk, results = _main(program, graph, args, recording)
+    boundaries = recording.boundaries(results)
+    watched = {x.name for each in boundaries.values() for x in each.values if not x.imaginary}
+    results = [cast(x, v.dtype) for x, v in zip(results, outputs, strict=True)]
+    mapped = graph.body(list(given.values()), results, list(output_names.values()))
 
-    arrays = {name: array for name, array in graph.arrays.items() if name in body.reads}
+    plain = {name: value.name for name, value in stored.items() if not value.imaginary}
+    source = Mapped(graph, mapped, walk.guard, inputs, program.constraints, set(plain.values()))
+    final = rewrite(source, OnnxGraph(taken), watched, widen=widen)
     state = {
         in_graph: np.asarray(mlir.to_physical(variables[name]), given[in_graph].dtype)
         for name, in_graph in state_names.items()
     }
-    kept = {name: v.name for name, v in stored.items() if v.name in arrays and not v.imaginary}
+    kept = {name: in_graph for name, in_graph in plain.items() if in_graph in final.arrays}
     names = {"weights": kept, "outputs": output_names, "state": state_names}
-    return Translation(body, inputs, outputs, arrays, state, names)
+    modules = [
+        [*crossing, boundary.maker, kept_values]
+        for crossing, boundary in boundaries.items()
+        if (kept_values := [final.views[x.name] for x in boundary.values if x.name in final.views])
+    ]
+    return Translation(
+        final.body, inputs, outputs, final.checked, final.arrays, state, names, modules
+    )

@@ -14,6 +14,7 @@ from jaxdist.export.onnx._arrays import Size, after, check, elements
 from jaxdist.export.onnx._callers import called
 from jaxdist.export.onnx._graph import OnnxGraph, Unsupported, Value, cast
 from jaxdist.program import Place
+from jaxdist.program.boundaries import Recording
 from jaxdist.program.mlir import shape_and_dtype
 
 _ASSERTION = "shape_assertion"
@@ -142,13 +143,19 @@ class Walk:
 
     Attributes:
         refused: For each use of an operation that has no rule, the first module that it is in.
+        guard: The result of the checks on the inputs' sizes, if any are dynamic.
     """
 
-    def __init__(self, module: Any, graph: OnnxGraph, rules: Mapping[str, Rule]) -> None:
+    def __init__(
+        self, module: Any, graph: OnnxGraph, rules: Mapping[str, Rule], recording: Recording
+    ) -> None:
+        self._recording = recording
         self._module = module  # Its operations last only as long as it does.
         self._functions, self._graph, self._rules = mlir_probe.functions(module), graph, rules
         self.refused: dict[str, str] = {}
+        self.guard: Value | None = None
         self._calls: list[str] = []
+        self._is_typed = True  # A reduction's function of scalars is applied to whole arrays.
 
     def function(self, name: str, place: Place) -> Region:
         return Region(self, self._functions[name].regions[0].blocks[0], {}, place)
@@ -157,8 +164,10 @@ class Walk:
         self, block: Any, args: Sequence[Value], outer: Mapping[Any, Value], place: Place
     ) -> list[Value]:
         *ops, last = (view.operation for view in block.operations)
-        env = {**outer, **dict(zip(block.arguments, args, strict=True))}
-        label, checks = self._graph.label, []
+        pairs = list(zip(block.arguments, args, strict=True))
+        env = {**outer, **dict(pairs)}
+        label, checks, was_typed = self._graph.label, [], self._is_typed
+        self._is_typed &= all(x.shape == _shape(declared) for declared, x in pairs)
         assertions = sum(_kind(op) == _ASSERTION for op in ops)
         for op in ops:
             if _kind(op) != _ASSERTION:
@@ -166,8 +175,12 @@ class Walk:
                 continue
             checks.append(check(env[op.operands[0]], _assertion_text(op)))
             if len(checks) == assertions:
-                env = _checked(env, functools.reduce(operator.add, checks))
-        self._graph.label = label
+                zero = functools.reduce(operator.add, checks)
+                before, env = env, _checked(env, zero)
+                self.guard = self.guard if self._calls else zero
+                for key, value in before.items():
+                    self._recording.note_copy(value, env[key])
+        self._graph.label, self._is_typed = label, was_typed
         return [env[value] for value in last.operands]
 
     def _results(self, op: Any, env: Mapping[Any, Value], place: Place) -> list[Value]:
@@ -178,7 +191,14 @@ class Walk:
             use, function = f"{_kind(op)} {error}".strip(), called(self._calls, op)
             self.refused.setdefault(f"{function} ({use})" if function else use, place.module)
             results = [self._stand_in(result) for result in op.results]
-        return [v.shaped(_shape(result)) for v, result in zip(results, op.results, strict=True)]
+        results = [v.shaped(_shape(result)) for v, result in zip(results, op.results, strict=True)]
+        self._graph.shapes.update({value.name: value.dims for value in results if self._is_typed})
+        is_inlined = op.name in mlir_probe.CALLEE_ATTRIBUTES and _kind(op) not in self._rules
+        if self._is_typed and not (is_inlined or self._graph.is_nested):
+            operands = [env[value] for value in op.operands]
+            if _kind(op) != "case" or operands[0].scalar is None:
+                self._recording.note(_kind(op), place.module, operands, results)
+        return results
 
     def _stand_in(self, result: Any) -> Value:
         dtype = shape_and_dtype(result.type)[1]

@@ -28,8 +28,12 @@ def _reshape(op: Operation) -> Value:
 def _broadcast(op: Operation) -> Value:
     x, places = op.operands[0], op.ints("broadcast_dimensions")
     new_axes = arrays.others(places, len(op.shape))
-    if not new_axes and x.dims == op.shape and None not in op.shape and places == sorted(places):
-        return x
+    ones = [
+        axis for axis in range(len(op.shape)) if axis in new_axes or x.dims[places.index(axis)] == 1
+    ]
+    if all(op.shape[axis] == 1 for axis in ones) and not x.compact:  # Nothing is repeated.
+        result = arrays.unsqueeze(arrays.sort_axes(x, places), new_axes)
+        return dataclasses.replace(result, entries=x.entries if x.rank < 2 else None)
     # ONNX lines shapes up at their ends, so axes in front need no place of their own.
     first = min(places, default=len(op.shape))
     compact = arrays.sort_axes(x, places)

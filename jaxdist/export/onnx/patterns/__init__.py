@@ -1,0 +1,31 @@
+"""Rewrites the graph that the rules made into the one that runtimes expect.
+
+The rules map each operation by itself, so a runtime finds no layer in their graph. Here small
+patterns put the layers back together. A pattern takes a `Term`, and returns one that is equal in
+real arithmetic, or None. Each stage applies its patterns from the inputs to the outputs.
+"""
+
+from jaxdist.export.onnx.patterns import (
+    _activations,
+    _attention,
+    _convolutions,
+    _norms,
+    _sizes,
+    _tidying,
+)
+from jaxdist.export.onnx.patterns._reading import read
+from jaxdist.export.onnx.patterns._terms import Term, Terms
+from jaxdist.export.onnx.patterns._writing import Writer
+
+__all__ = ["STAGES", "TIDYING", "Term", "Terms", "Writer", "read"]
+
+TIDYING = (*_sizes.PATTERNS, *_tidying.PATTERNS)
+STAGES = (
+    (*TIDYING, *_norms.STATISTICS),
+    (*TIDYING, *_norms.PATTERNS, *_activations.PATTERNS),
+    (*TIDYING, *_attention.PRODUCTS),
+    (*TIDYING, *_attention.PATTERNS, *_convolutions.LAYOUT),
+    (*TIDYING, *_convolutions.PATTERNS),
+    (*TIDYING, _tidying.transpose_of_ones),
+    (*_norms.SPELLINGS, *_activations.SPELLINGS),
+)
