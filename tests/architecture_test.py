@@ -12,10 +12,11 @@ import jaxdist
 
 ROOT = pathlib.Path(jaxdist.__file__).parent
 COMMON = {"_names", "_compat", "__version__"}
-STEPS = {"replicas", "cluster", "sync", "losses", "placement"}
+STEPS = {"jaxprs", "replicas", "cluster", "sync", "losses", "placement"}
 CORE = STEPS | {"steps", "program", "training", "export", "inspection"}
 MAY_IMPORT = {
     "_compat": set(),
+    "jaxprs": set(),
     "replicas": set(),
     "cluster": set(),
     "program": set(),
@@ -27,7 +28,7 @@ MAY_IMPORT = {
     "checkpoints": {"placement", "cluster", "steps"},
     "training": STEPS | {"steps", "program"},
     "loop": {"training", "checkpoints", "cluster", "placement", "steps"},
-    "export": {"program"},
+    "export": {"jaxprs", "program"},
     "inspection": {"tables", "program", "export"},
     "fleet": CORE,
     "recipes": {"tables", *jaxdist.__all__},

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxdist._compat.forwarding import CALLS
 from jaxdist._compat.sizes import value_at
+from jaxdist._compat.tracing import CALLS
 
 Shape = tuple[int, ...]
 

@@ -1,22 +1,15 @@
 """What strategies and the trainer need to know of traced values and jaxprs."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-_COLLECTIVES = {
-    "psum": "all_reduce",
-    "pmax": "all_reduce",
-    "pmin": "all_reduce",
-    "all_gather": "all_gather",
-    "all_gather_invariant": "all_gather",
-    "all_to_all": "all_to_all",
-    "reduce_scatter": "reduce_scatter",
-    "ppermute": "collective_permute",
-}
+# The primitives that run one jaxpr once. Their names change between the versions of JAX.
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CALLS = CUSTOM_DERIVATIVES | {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_vmap_call"}
 
 
 def varies(value: Any, axis_name: Hashable) -> bool:
@@ -30,33 +23,6 @@ def checks_variance(axis_name: Hashable) -> bool:
     return varies(jax.lax.axis_index(axis_name), axis_name)
 
 
-def called_jaxpr(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
-    """Returns the body of an equation that is a plain call of a jitted function."""
-    return eqn.params["jaxpr"] if eqn.primitive is core.primitives.jit_p else None
-
-
-def evaluate(closed: core.ClosedJaxpr, wanted: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    """Computes just the `wanted` variables of a jaxpr, which need not be among its outputs."""
-    jaxpr = closed.jaxpr.replace(
-        outvars=list(wanted), debug_info=closed.jaxpr.debug_info.with_unknown_names()
-    )
-    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(wanted), instantiate=True)
-    return jax.core.eval_jaxpr(jaxpr, closed.consts, *args)
-
-
-def collectives(closed: core.ClosedJaxpr) -> Iterator[tuple[str, Any, list[str], int]]:
-    """Yields each live collective's kind, operand type, named scopes and repetitions."""
-
-    def walk(
-        jaxpr: core.Jaxpr, times: int, outer: list[str]
-    ) -> Iterator[tuple[str, Any, list[str], int]]:
-        for eqn in jaxpr.eqns:
-            scopes = [*outer, *str(eqn.source_info.name_stack).split("/")]
-            if kind := _COLLECTIVES.get(eqn.primitive.name):
-                yield from ((kind, operand.aval, scopes, times) for operand in eqn.invars)
-            repeats = eqn.params["length"] if eqn.primitive is core.primitives.scan_p else 1
-            for inner in core.jaxprs_in_params(eqn.params):
-                yield from walk(inner, times * repeats, scopes)
-
-    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
-    return walk(live, 1, [])
+def live(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Returns the jaxpr without its dead code. It keeps all inputs."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]

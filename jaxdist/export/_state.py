@@ -5,8 +5,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxdist import _names
-from jaxdist._compat import forwarding
+from jaxdist import _names, jaxprs
 from jaxdist.program import difference, tracing
 
 
@@ -84,7 +83,7 @@ def _really_changed(traced: tracing.Traced) -> list[str]:
     """Leaves out the arrays that only passed through a transform, such as `nnx.remat`."""
     signature = traced.signature
     positions = {weight.name: i for i, weight in enumerate(signature.weights)}
-    origins = forwarding.forwarded(traced.jaxpr)[signature.results :] if signature.state else []
+    origins = jaxprs.forwarded(traced.jaxpr)[signature.results :] if signature.state else []
     return [n for n, origin in zip(signature.state, origins, strict=True) if origin != positions[n]]
 
 

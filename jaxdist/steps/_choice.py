@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxdist import cluster
-from jaxdist._compat import jaxprs
+from jaxdist import cluster, jaxprs
 from jaxdist.placement import Rows, map_rows
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps import _verdict

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist import _names, cluster, placement
-from jaxdist._compat import jaxprs, tracing
+from jaxdist import _names, cluster, jaxprs, placement
 from jaxdist.placement import WHOLE, raw
 from jaxdist.steps._setup import Setup
 from jaxdist.steps._sources import Source, given_buffers, on_host, source_of, without_addresses
@@ -68,7 +67,7 @@ def initial_state(setup: Setup, model: Any, seed: int) -> TrainState:
             values |= packer.unpack(buffer, one_copy(layout, buffer, array))
         params = {name: jnp.copy(values[MODEL + name]) for name in layout.trained}
         jaxpr, shapes = jax.make_jaxpr(state_of, return_shape=True)(params)
-        arrays = tracing.evaluate(jaxpr, jaxpr.jaxpr.outvars, jax.tree.leaves(params))
+        arrays = jaxprs.evaluate(jaxpr, jax.tree.leaves(params), jaxpr.jaxpr.outvars)
         values |= zip(sorted(shapes), arrays, strict=True)
         # To join hundreds of arrays of zeros takes long to compile.
         zeros = set(itertools.compress(sorted(shapes), jaxprs.zero_outputs(jaxpr)))
@@ -121,7 +120,7 @@ def _anchors(setup: Setup, params: Mapping[str, Any]) -> dict[str, Any]:
     specs = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in params.items()}
     jaxpr, shapes = jax.make_jaxpr(leaves, return_shape=True)(specs)
     outputs = zip(sorted(shapes), jaxpr.jaxpr.outvars, strict=True)
-    source = jaxprs.copied_inputs(jaxpr)
+    source = jaxprs.origins(jaxpr)
     copies = [name for name, var in outputs if source(var) is not None]
     fresh = leaves(params) if copies else {}
     return {name: fresh[name] for name in copies}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdist import _names, placement
+from jaxdist import _names, jaxprs, placement
 from jaxdist.losses import Loss, Summary, Summed, summarize
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps import _writes
@@ -69,7 +69,7 @@ class LossTrace:
     summary: Summary
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        flat = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *jax.tree.leaves(inputs))
+        flat = jaxprs.evaluate(self.jaxpr, jax.tree.leaves(inputs))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), flat)
 
 

@@ -140,7 +140,7 @@ def read(state: TrainState, prefix: str, gather: bool = False) -> dict[str, Any]
                 "one cannot put it together alone. Pass gather=True on every process."
             )
         if buffer.placement is Placement.PER_REPLICA:
-            shards = sorted(stored.addressable_shards, key=lambda shard: shard.index[0].start)
+            shards = sorted(stored.addressable_shards, key=lambda s: s.index[0].start or 0)
             host = mean_of_replicas(np.concatenate([shard.data for shard in shards]))
         else:
             host = placement.fetch(stored, layout.mesh)

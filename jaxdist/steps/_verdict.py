@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 
+from jaxdist.jaxprs import rows
+from jaxdist.jaxprs.rows import SAME, Mixed, Rows, Same, Tag, Total
 from jaxdist.losses import Part
 from jaxdist.placement import map_rows
-from jaxdist.steps import rows
+from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps._loss_trace import Inputs, LossTrace
-from jaxdist.steps.rows import SAME, Mixed, Rows, Same, Tag, Total
 
 # Gives the loss for a number of rows and a size of `REPLICA_AXIS`.
 Tracer = Callable[[int, int], LossTrace]
@@ -50,7 +51,7 @@ def judge(tracer: Tracer, part: int, replicas: int) -> Verdict:
             return Verdict(mixing)
     parts = zip(first.summary.parts, tags.summed.parts, strict=True)
     means = (label for (label, kind), tag in parts if kind is Part.SCALAR and type(tag) is Total)
-    drawing = rows.with_own_draws(first.jaxpr, second.jaxpr, replicas)
+    drawing = rows.with_own_draws(first.jaxpr, second.jaxpr, (REPLICA_AXIS, replicas))
     if replicas == 1 or drawing is first.jaxpr:
         return Verdict(None, next(means, None), used)
     # With one row there is no telling which of the draws are made for each row.
@@ -66,7 +67,7 @@ def require_plain_mean(tracer: Tracer, size: int) -> None:
         pair = tracer(max(size, 2), 1), tracer(max(size, 2) + 2, 1)
         tag = _follow(*pair, derivatives=False).summed.parts[0]
     except Exception:
-        tag = Mixed(rows.Cause("it cannot be traced with another number of rows"))
+        tag = Mixed(rows.Blame("it cannot be traced with another number of rows"))
     if not (isinstance(tag, Same) or (isinstance(tag, Total) and tag.is_mean)):
         cause = getattr(tag, "cause", "it depends on their number")
         raise ValueError(
@@ -85,7 +86,9 @@ def _follow(first: LossTrace, second: LossTrace, derivatives: bool) -> Any:
     model, batch, _, key, step = first.inputs
     marked = Inputs(model, map_rows(lambda _: Rows(0), batch), Rows(0), key, step)
     tags = [tag if isinstance(tag, Rows) else SAME for tag in jax.tree.leaves(marked)]
-    found = rows.follow_rows(first.jaxpr, second.jaxpr, _sizes(first, second), tags, derivatives)
+    found = rows.follow_rows(
+        first.jaxpr, second.jaxpr, _sizes(first, second), tags, [REPLICA_AXIS], derivatives
+    )
     return jax.tree.unflatten(jax.tree.structure(first.outputs), found)
 
 

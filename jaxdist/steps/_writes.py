@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxdist import _names
-from jaxdist._compat import jaxprs
+from jaxdist import _names, jaxprs
 from jaxdist.steps.packing import MODEL, Layout, under, widest
 
 
@@ -44,9 +43,9 @@ def without_copies(
     inner, _ = jaxprs.opened(jaxpr)
     first = len(inner.outvars) - len(replaced)
     outputs = dict(zip(sorted(replaced), inner.outvars[first:], strict=True))
-    source = jaxprs.copied_inputs(jaxpr)
+    sources = dict(zip(outputs, jaxprs.forwarded(jaxpr)[first:], strict=True)) if outputs else {}
     position = {name: i for i, name in enumerate(names)}
-    written = {name: var for name, var in outputs.items() if source(var) != position[name]}
+    written = {name: var for name, var in outputs.items() if sources[name] != position[name]}
     kept = jaxprs.with_outputs(jaxpr, [*inner.outvars[:first], *written.values()])
     return kept, {name: replaced[name] for name in written}
 

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxdist._compat import hlo, tracing
+from jaxdist import jaxprs
+from jaxdist._compat import hlo
 from jaxdist.placement import Rows
 from jaxdist.steps import Step
 
@@ -102,7 +103,7 @@ def _traced_buckets(traced: Any, mesh: Mesh, replicas: int) -> Iterable[Bucket]:
     """Reads the collectives that the per-replica program spells out."""
     noted = dict(traced.out_info[0].buckets)
     buckets: dict[Any, Bucket] = {}
-    for i, (kind, operand, scopes, times) in enumerate(tracing.collectives(traced.jaxpr)):
+    for i, (kind, operand, scopes, times) in enumerate(jaxprs.collectives(traced.jaxpr)):
         key: Any = next((scope for scope in scopes if scope in noted), i)
         names, rate = noted.get(key, ((), 1.0))
         known = buckets.get(key, Bucket(names, (), 0, rate * times))

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxdist import _names
-from jaxdist._compat import jaxprs, tracing
+from jaxdist import _names, jaxprs
+from jaxdist.jaxprs import Analysis, Formula, Slot
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps._setup import Setup
-from jaxdist.steps.packing._elementwise import Analysis, Formula, Role
 from jaxdist.steps.packing._layout import (
     MODEL,
     OPTIMIZER,
@@ -64,8 +63,8 @@ class Update:
         # State that a step widens, as float32 gradients do a bfloat16 momentum, starts wide.
         while (wider := self._trace(params, replicas)) is not None:
             self.state = wider
-        roles = {f"{_GRAD}/{weight}": Role(_GRAD, weight) for weight in params} | {
-            name: Role(slot, weight) for weight in params for slot, name in self._kept(weight)
+        roles = {f"{_GRAD}/{weight}": Slot(_GRAD, weight) for weight in params} | {
+            name: Slot(slot, weight) for weight in params for slot, name in self._kept(weight)
         }
         self._analysis = Analysis(self._jaxpr, [roles.get(name) for name in self._inputs])
 
@@ -137,10 +136,10 @@ class Update:
         given = {**values, **{f"{_GRAD}/{name}": grad for name, grad in grads.items()}}
         given.update(scale=scale, value=loss)
         needed = self._analysis.scalars(formula for _, formulas in flat for formula in formulas)
-        results = tracing.evaluate(
+        results = jaxprs.evaluate(
             self._jaxpr,
-            [*(self._jaxpr.jaxpr.outvars[i] for i in outputs.values()), *needed],
             [jnp.asarray(given[name], spec.dtype) for name, spec in self._inputs.items()],
+            [*(self._jaxpr.jaxpr.outvars[i] for i in outputs.values()), *needed],
         )
         new = dict(zip(outputs, results, strict=False))
         scalars = dict(zip(needed, results[len(outputs) :], strict=True))

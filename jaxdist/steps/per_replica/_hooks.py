@@ -5,8 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxdist import _names
-from jaxdist._compat import jaxprs
+from jaxdist import _names, jaxprs
 from jaxdist.losses import Sums, safe_divide
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps._apply import Updater

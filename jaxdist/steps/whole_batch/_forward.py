@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxdist._compat import jaxprs
+from jaxdist import jaxprs
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.steps._loss_trace import Inputs, LossTrace, Outputs, Task
 from jaxdist.steps._passes import Forward

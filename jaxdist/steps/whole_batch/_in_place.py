@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxdist._compat import jaxprs
+from jaxdist import jaxprs
 from jaxdist.steps._loss_trace import LossTrace, Task
 from jaxdist.steps.packing import MODEL, under, update_for, with_split_state, with_split_weights
 from jaxdist.sync import GradAllReduce
@@ -84,9 +84,10 @@ def _places(trace: LossTrace, names: Mapping[str, int]) -> dict[int | None, str]
 
 def _work(jaxpr: Any, weights: Mapping[int | None, str], times: int) -> Iterator[_Work]:
     """`weights` names the inputs that are large weights, by their place."""
-    source = jaxprs.copied_inputs(jaxpr)
+    origin = jaxprs.origins(jaxpr)
     for eqn in jaxprs.equations(jaxpr):
-        kind, names = eqn.primitive.name, [weights.get(source(var)) for var in eqn.invars]
+        kind = eqn.primitive.name
+        names = [weights.get(found.place) if found else None for found in map(origin, eqn.invars)]
         for body in jaxprs.bodies(eqn):
             own = names[len(names) - len(jaxprs.opened(body)[0].invars) :]
             inner: dict[int | None, str] = {i: name for i, name in enumerate(own) if name}

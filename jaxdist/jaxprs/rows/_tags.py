@@ -4,20 +4,22 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxdist._compat import jaxprs
+from jaxdist.jaxprs import _source
 
 
 @dataclasses.dataclass(frozen=True)
-class Cause:
+class Blame:
     """The operation to blame. It prints with the user's line."""
 
     what: str  # Such as "combines rows".
     eqn: Any = None
 
     def __str__(self) -> str:
-        return self.what if self.eqn is None else jaxprs.describe(self.eqn, self.what)
+        return self.what if self.eqn is None else _source.describe(self.eqn, self.what)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Rows:
 
 
 @dataclasses.dataclass(frozen=True)
-class Position:
+class RowIndex:
     """Counts along `axis`, as `arange(len(x))` does. It may only pick each row's own part.
 
     With `column`, only that entry of the last axis counts, and the others are `Rows(axis, inner)`.
@@ -52,7 +54,7 @@ class Position:
 
 @dataclasses.dataclass(frozen=True)
 class Never:
-    """Whether a `Position` is negative, which JAX asks of every index."""
+    """Whether a `RowIndex` is negative, which JAX asks of every index."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Total:
     """
 
     ratio: float
-    cause: Cause = dataclasses.field(compare=False)
+    cause: Blame = dataclasses.field(compare=False)
     mixed: "Mixed | None" = None
 
     @property
@@ -85,10 +87,10 @@ class Total:
 class Mixed:
     """Anything else. It does harm only if it reaches an output."""
 
-    cause: Cause = dataclasses.field(compare=False)
+    cause: Blame = dataclasses.field(compare=False)
 
 
-Tag = Same | Rows | Position | Never | Sized | Total | Mixed
+Tag = Same | Rows | RowIndex | Never | Sized | Total | Mixed
 SAME, ZERO = Same(), Same(zero=True)
 
 
@@ -112,11 +114,17 @@ def growing_axes(first: tuple[int, ...], second: tuple[int, ...]) -> list[int]:
     return [axis for axis, (a, b) in enumerate(zip(first, second, strict=True)) if a != b]
 
 
+def _on_host(constant: Any) -> np.ndarray:
+    if jnp.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key):
+        return np.asarray(jax.random.key_data(constant))
+    return np.asarray(constant)
+
+
 def of_constant(first: Any, second: Any) -> Tag:
     """Returns the tag of a constant, given its value in either trace."""
     if first is second and np.ndim(first):
         return SAME
-    a, b = jaxprs.on_host(first), jaxprs.on_host(second)
+    a, b = _on_host(first), _on_host(second)
     if a.shape == b.shape and a.tobytes() == b.tobytes():
         return Same(zero=not a.any())
     if a.ndim == b.ndim == 0 and np.isrealobj(a) and a and b:
@@ -125,8 +133,8 @@ def of_constant(first: Any, second: Any) -> Tag:
         if all((x == a.take([0], axes[0])).all() for x in (a, b)):
             return Rows(axes[0], None)
         if all((x == np.indices(x.shape, sparse=True)[axes[0]]).all() for x in (a, b)):
-            return Position(axes[0])
-    return Mixed(Cause("depends on the batch size"))
+            return RowIndex(axes[0])
+    return Mixed(Blame("depends on the batch size"))
 
 
 def blame(tag: Tag, eqn: Any) -> Mixed:
@@ -134,9 +142,9 @@ def blame(tag: Tag, eqn: Any) -> Mixed:
     if isinstance(tag, Total):
         return tag.mixed or Mixed(tag.cause)
     if isinstance(tag, Mixed):
-        return tag if tag.cause.eqn else Mixed(Cause(tag.cause.what, eqn))
+        return tag if tag.cause.eqn else Mixed(Blame(tag.cause.what, eqn))
     what = "the batch size" if isinstance(tag, Sized) else "a row's place in the batch"
-    return Mixed(Cause(f"depends on {what}", eqn))
+    return Mixed(Blame(f"depends on {what}", eqn))
 
 
 def join(first: Tag, second: Tag, eqn: Any) -> Tag:
@@ -151,4 +159,4 @@ def join(first: Tag, second: Tag, eqn: Any) -> Tag:
         case (Total() as total, Same() as same) | (Same() as same, Total() as total):
             return total if same.zero or total.is_mean else blame(total, eqn)
     odd = next((tag for tag in (first, second) if not isinstance(tag, Same | Rows)), None)
-    return blame(odd, eqn) if odd else Mixed(Cause("combines rows", eqn))
+    return blame(odd, eqn) if odd else Mixed(Blame("combines rows", eqn))

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxdist.steps.rows._tags import Cause, Rows, growing_axes, require
+from jaxdist.jaxprs.rows._tags import Blame, Rows, growing_axes, require
 
 # These may differ between the traces, since the shapes of the results show what they do.
 _SIZES = {"shape", "new_sizes", "sizes", "slice_sizes", "limit_indices", "reps"}
@@ -47,8 +47,8 @@ class Operation:
         """Returns how many times as large an operand is in the first trace as in the second."""
         return math.prod(self.shape(operand)) / (math.prod(_shape(self.twin.invars[operand])) or 1)
 
-    def cause(self, what: str) -> Cause:
-        return Cause(what, self.eqn)
+    def cause(self, what: str) -> Blame:
+        return Blame(what, self.eqn)
 
     def require_same_params(self) -> None:
         for key in self.params.keys() - _SIZES - _CHECKED_ELSEWHERE:

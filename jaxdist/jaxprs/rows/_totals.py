@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from jaxdist.steps.rows._operation import Operation
-from jaxdist.steps.rows._tags import Mixed, Rows, Same, Sized, Tag, Total, blame, common_inner
+from jaxdist.jaxprs.rows._operation import Operation
+from jaxdist.jaxprs.rows._tags import Mixed, Rows, Same, Sized, Tag, Total, blame, common_inner
 
 _SUMS = "sums over the rows"
 # Linear in all their operands together, or in all but those that a slice leaves out.

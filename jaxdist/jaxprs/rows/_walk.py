@@ -1,61 +1,70 @@
 """Walks two traces of one function in step, and tags every value."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxdist._compat import jaxprs
-from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.steps.rows import _indexing, _totals
-from jaxdist.steps.rows._draws import with_own_draws
-from jaxdist.steps.rows._operation import Operation
-from jaxdist.steps.rows._rules import RULES
-from jaxdist.steps.rows._tags import (
+from jaxdist._compat.tracing import CALLS, CUSTOM_DERIVATIVES
+from jaxdist.jaxprs import _source
+from jaxdist.jaxprs import _walk as jaxprs
+from jaxdist.jaxprs.rows import _indexing, _totals
+from jaxdist.jaxprs.rows._draws import with_own_draws
+from jaxdist.jaxprs.rows._operation import Operation
+from jaxdist.jaxprs.rows._rules import RULES
+from jaxdist.jaxprs.rows._tags import (
     SAME,
     ZERO,
-    Cause,
+    Blame,
     Mixed,
     MixesError,
-    Position,
+    RowIndex,
     Rows,
     Same,
     Sized,
     Tag,
     Total,
     blame,
+    common_inner,
     join,
     of_constant,
     require,
 )
 
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", *_CUSTOM)
 _UNCHANGED = ("optimization_barrier", "device_put")
+_MAY_BE_IDLE = ("broadcast_in_dim", "reshape")
 _KEEP_ZERO = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "copy", "stage")
 
 
 def follow_rows(
-    first: Any, second: Any, sizes: tuple[int, int], tags: Sequence[Tag], derivatives: bool = True
+    first: Any,
+    second: Any,
+    sizes: tuple[int, int],
+    tags: Sequence[Tag],
+    axes: Sequence[Hashable],
+    derivatives: bool = True,
 ) -> list[Tag]:
     """Returns the tags of a function's outputs, given those of its inputs.
 
     Args:
-        first: Its jaxpr for `sizes[0]` rows.
-        second: Its jaxpr for `sizes[1]` rows.
-        sizes: Both at least 2, since JAX treats an axis of size 1 in other ways.
+        first: Its jaxpr for `sizes[0]` rows, which are at least 2.
+        second: Its jaxpr for `sizes[1]` rows. One row shows too little of what an operation does,
+            so the tags then only count if `first` has also been followed beside a larger trace.
+        sizes: Two different numbers.
         tags: One for each input.
+        axes: The names of the replicas' mapped axis.
         derivatives: Whether to examine custom derivatives too.
     """
-    return _Walk(sizes, derivatives).jaxpr(first, second, tags)
+    return _RowWalk(sizes, tuple(axes), derivatives).jaxpr(first, second, tags)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Walk:
+class _RowWalk:
     sizes: tuple[int, int]
+    axes: tuple[Hashable, ...]
     derivatives: bool
     # Layers of one shape call the very same jaxprs.
     _seen: dict[Any, list[Tag]] = dataclasses.field(default_factory=dict)
@@ -71,10 +80,12 @@ class _Walk:
 
     def _equations(self, first: Any, second: Any, tags: Sequence[Tag]) -> list[Tag]:
         (a, constants), (b, twin_constants) = jaxprs.opened(first), jaxprs.opened(second)
-        pairs = list(zip(a.eqns, b.eqns, strict=False))
+        pairs = list(zip(a.eqns, _in_step(a, b) if self.sizes[1] == 1 else b.eqns, strict=False))
         odd = next((e for e, t in pairs if _outline(e) != _outline(t)), None)
-        if odd or (len(a.eqns), len(a.outvars)) != (len(b.eqns), len(b.outvars)):
-            cause = Cause("is not the same at another batch size", odd or (a.eqns or b.eqns)[-1])
+        twinned = {id(twin) for _, twin in pairs}
+        is_whole = len(pairs) == len(a.eqns) and all(id(twin) in twinned for twin in b.eqns)
+        if odd or not is_whole or len(a.outvars) != len(b.outvars):
+            cause = Blame("is not the same at another batch size", odd or (a.eqns or b.eqns)[-1])
             return [Mixed(cause)] * len(a.outvars)
         known: dict[Any, Tag] = dict(zip(a.invars, tags, strict=True))
         twins = dict(zip(a.invars, b.invars, strict=True))
@@ -87,7 +98,7 @@ class _Walk:
                     return of_constant(constants[var], twin_constants[twin])
                 if twins.get(var) is twin:
                     return known[var]
-            return Mixed(Cause("depends on the batch size"))
+            return Mixed(Blame("depends on the batch size"))
 
         for eqn, twin in pairs:
             operands = list(map(read, eqn.invars, twin.invars))
@@ -98,11 +109,11 @@ class _Walk:
     def _tags(self, eqn: Any, twin: Any, tags: list[Tag]) -> list[Tag]:
         op = Operation(eqn, twin, self.sizes)
         try:
-            if op.name in _CALLS:
+            if op.name in CALLS:
                 return self._call(op, tags)
             if op.name in ("cond", "scan", "while"):
                 return getattr(self, f"_{op.name}")(op, tags)
-            return tags if op.name in _UNCHANGED else _primitive(op, tags)
+            return tags if op.name in _UNCHANGED else _primitive(op, tags, self.axes)
         except MixesError as error:
             return [Mixed(op.cause(str(error)))] * len(eqn.outvars)
 
@@ -111,30 +122,34 @@ class _Walk:
 
     def _call(self, op: Operation, tags: list[Tag]) -> list[Tag]:
         (bodies,) = self._bodies(op)
+        if self.sizes[1] == 1 and _is_take_along_axis(op) and set(map(type, tags)) <= {Same, Rows}:
+            inners = [tag.inner for tag in tags if isinstance(tag, Rows)]
+            return [op.rows(common_inner(*inners)) if inners else SAME]
         results = self.jaxpr(*bodies, tags)
-        if jaxprs.is_from_jax(bodies[0]):  # Its lines are those of whoever called it first.
+        if _source.is_from_jax(bodies[0]):  # Its lines are those of whoever called it first.
             results = [_moved(tag, op.eqn, tags) for tag in results]
-        if op.name in _CUSTOM and self.derivatives:
+        if op.name in CUSTOM_DERIVATIVES and self.derivatives:
             if any(isinstance(tag, Mixed) for tag in results):
                 return results
             if odd := next((t for t in (*tags, *results) if not isinstance(t, Same | Rows)), None):
                 return [blame(odd, op.eqn)] * len(results)
-            if op.name == "custom_vjp_call" or any(isinstance(tag, Rows) for tag in results):
-                self._check_backward(op, tags, results)
+            return self._differentiated(op, tags, results)
         return results
 
-    def _check_backward(self, op: Operation, tags: list[Tag], results: list[Tag]) -> None:
-        """Raises unless a custom derivative keeps the rows apart and is linear.
+    def _differentiated(self, op: Operation, tags: list[Tag], results: list[Tag]) -> list[Tag]:
+        """Returns tags that also hold for a custom derivative, whose rule computes its own results.
 
-        One that clips or normalizes is not: each replica's cotangents have a scale of their own.
+        It must keep the rows apart, and be linear. One that clips or normalizes is not: each
+        replica's cotangents have a scale of their own.
         """
         what = "has a custom derivative that"
         try:
-            first, second = map(_backward, (op.eqn, op.twin))
+            first, second = (_forward_and_backward(eqn, self.axes) for eqn in (op.eqn, op.twin))
         except Exception:  # The user's rule may raise anything.
             raise MixesError(f"{what} cannot be examined") from None
         for pair in (*self._bodies(op), (first, second)):
-            require(with_own_draws(*pair, 2) is pair[0], f"{what} draws random numbers")
+            is_same = with_own_draws(*pair, (self.axes[0], 2)) is pair[0]
+            require(is_same, f"{what} draws random numbers")
         total = Total(self.sizes[0] / self.sizes[1], op.cause(what))
         inputs = [tags[i] for i in _differentiable(op.eqn.invars, op.params["num_consts"])]
         outputs = [results[i] for i in _differentiable(op.eqn.outvars)]
@@ -144,15 +159,18 @@ class _Walk:
                 return total
             return Rows(tag.axis, tag.inner or var.aval.shape[tag.axis] // self.sizes[0])
 
+        plain, count = _RowWalk(self.sizes, self.axes, derivatives=False), len(results)
         given = list(map(cotangent, outputs, jaxprs.opened(first)[0].invars[len(tags) :]))
-        found = follow_rows(first, second, self.sizes, [*tags, *given], derivatives=False)
-        for tag, expected in zip(found, inputs, strict=True):
+        found = plain.jaxpr(first, second, [*tags, *given])
+        results = [join(a, b, op.eqn) for a, b in zip(results, found[:count], strict=True)]
+        require(set(map(type, results)) <= {Same, Rows}, f"{what} combines rows")
+        for tag, expected in zip(found[count:], inputs, strict=True):
             joined = join(tag, expected if isinstance(expected, Rows) else total, op.eqn)
             require(isinstance(joined, Rows) or joined == total, f"{what} combines rows")
         if op.name == "custom_vjp_call":
-            fixed = [SAME] * len(tags) + [total] * len(outputs)
-            found = follow_rows(first, first, self.sizes, fixed, derivatives=False)
-            require(set(found) <= {total, ZERO}, f"{what} is not linear")
+            found = plain.jaxpr(first, first, [SAME] * len(tags) + [total] * len(outputs))
+            require(set(found[count:]) <= {total, ZERO}, f"{what} is not linear")
+        return results
 
     def _cond(self, op: Operation, tags: list[Tag]) -> list[Tag]:
         if not isinstance(tags[0], Same):
@@ -193,7 +211,7 @@ class _Walk:
             tags[carry] = joined
 
 
-def _primitive(op: Operation, tags: list[Tag]) -> list[Tag]:
+def _primitive(op: Operation, tags: list[Tag], axes: Sequence[Hashable]) -> list[Tag]:
     count = len(op.eqn.outvars)
     tags = _indexing.without_idle_start(op, tags)
     op.require_same_params()
@@ -207,9 +225,9 @@ def _primitive(op: Operation, tags: list[Tag]) -> list[Tag]:
 
     looks_up = op.name == "gather" or op.name.startswith("scatter")
     for i, tag in enumerate(tags):
-        if not (isinstance(tag, Same | Rows) or (looks_up and i == 1 and type(tag) is Position)):
+        if not (isinstance(tag, Same | Rows) or (looks_up and i == 1 and type(tag) is RowIndex)):
             return [blame(tag, op.eqn)] * count
-    require(not jaxprs.uses_axis(op.eqn, REPLICA_AXIS), "combines the replicas' rows")
+    require(not jaxprs.uses_axis(op.eqn, *axes), "combines the replicas' rows")
     require(not op.eqn.effects, "has a side effect")
     grows = [bool(op.result_grows(i)) for i in range(count)]
     if all(isinstance(tag, Same) for tag in tags) and not any(grows):
@@ -231,6 +249,32 @@ def _outline(eqn: Any) -> tuple[Any, ...]:
     return eqn.primitive, len(eqn.invars), len(eqn.outvars)
 
 
+def _in_step(first: Any, single: Any) -> list[Any]:
+    """Returns the equations of a trace of one row, with those that JAX left out for doing nothing.
+
+    Such a stand-in has its operand as its result.
+    """
+    twins, rest = dict(zip(first.invars, single.invars, strict=False)), single.eqns[::-1]
+    found = []
+    for eqn in first.eqns:
+        is_idle = eqn.primitive.name in _MAY_BE_IDLE and isinstance(eqn.invars[0], core.Var)
+        if is_idle and (operand := twins.get(eqn.invars[0])) is not None:
+            is_kept = rest and (rest[-1].primitive, rest[-1].invars) == (eqn.primitive, [operand])
+            keeps_axes = eqn.invars[0].aval.ndim == eqn.outvars[0].aval.ndim
+            if keeps_axes and not is_kept:
+                rest.append(eqn.replace(invars=[operand], outvars=[operand]))
+        if rest:
+            found.append(rest.pop())
+            twins.update(zip(eqn.outvars, found[-1].outvars, strict=False))
+    return found
+
+
+def _is_take_along_axis(op: Operation) -> bool:
+    """JAX builds another gather for an axis of size 1, which picks the same numbers."""
+    calls = [(eqn.params.get("name"), *jaxprs.bodies(eqn)) for eqn in (op.eqn, op.twin)]
+    return all(name == "take_along_axis" and _source.is_from_jax(body) for name, body in calls)
+
+
 def _shifted(tag: Tag, by: int, op: Operation) -> Tag:
     """Returns the tag of a slice of a scanned array, or with `by=1`, of the stacked slices."""
     if isinstance(tag, Rows):
@@ -243,7 +287,7 @@ def _moved(tag: Tag, eqn: Any, operands: Sequence[Tag]) -> Tag:
     tags = [*operands, *(operand.mixed for operand in operands if isinstance(operand, Total))]
     earlier = [known.cause for known in tags if isinstance(known, Mixed | Total)]
     if isinstance(tag, Mixed | Total) and not any(tag.cause is cause for cause in earlier):
-        return dataclasses.replace(tag, cause=Cause(tag.cause.what, eqn))
+        return dataclasses.replace(tag, cause=Blame(tag.cause.what, eqn))
     return tag
 
 
@@ -252,18 +296,23 @@ def _differentiable(variables: Sequence[Any], skipped: int = 0) -> list[int]:
     return [i for i, dtype in types if i >= skipped and jnp.issubdtype(dtype, jnp.inexact)]
 
 
-def _backward(eqn: Any) -> Any:
-    """Traces from an equation's operands and its results' cotangents to its operands'."""
+def _forward_and_backward(eqn: Any, axes: Sequence[Hashable]) -> Any:
+    """Traces a call as `jax.grad` runs it.
+
+    The jaxpr takes the operands and the results' cotangents, and gives the results and the
+    operands' cotangents.
+    """
     inputs = _differentiable(eqn.invars, eqn.params["num_consts"])
     outputs = _differentiable(eqn.outvars)
 
-    def pull_back(operands: list[Any], cotangents: list[Any]) -> Any:
-        def forward(*varied: Any) -> list[Any]:
+    def both(operands: list[Any], cotangents: list[Any]) -> Any:
+        def forward(*varied: Any) -> tuple[list[Any], list[Any]]:
             given = dict(enumerate(operands)) | dict(zip(inputs, varied, strict=True))
             results = jaxprs.apply(eqn, given.values())
-            return [results[i] for i in outputs]
+            return [results[i] for i in outputs], results
 
-        return jax.vjp(forward, *(operands[i] for i in inputs))[1](cotangents)
+        _, pull_back, results = jax.vjp(forward, *(operands[i] for i in inputs), has_aux=True)
+        return results, pull_back(cotangents)
 
-    trace = jax.make_jaxpr(pull_back, axis_env=[(REPLICA_AXIS, 1)])
+    trace = jax.make_jaxpr(both, axis_env=[(name, 1) for name in axes])
     return trace([var.aval for var in eqn.invars], [eqn.outvars[i].aval for i in outputs])

@@ -5,13 +5,13 @@ where the rows are, and a number that differs reveals `len(x)`. Whatever no rule
 rows apart counts as mixing them: a false alarm costs speed, but a miss would train wrongly.
 """
 
-from jaxdist.steps.rows._draws import with_own_draws
-from jaxdist.steps.rows._tags import SAME, Cause, Mixed, Rows, Same, Tag, Total
-from jaxdist.steps.rows._walk import follow_rows
+from jaxdist.jaxprs.rows._draws import with_own_draws
+from jaxdist.jaxprs.rows._tags import SAME, Blame, Mixed, Rows, Same, Tag, Total
+from jaxdist.jaxprs.rows._walk import follow_rows
 
 __all__ = [
     "SAME",
-    "Cause",
+    "Blame",
     "Mixed",
     "Rows",
     "Same",

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdist._compat import tracing
+from jaxdist._compat.tracing import CALLS
+from jaxdist.jaxprs._walk import bodies, opened
 
 _ELEMENTWISE = frozenset(
     {
@@ -28,10 +29,10 @@ _ELEMENTWISE = frozenset(
 )
 
 
-class Role(NamedTuple):
+class Slot(NamedTuple):
     """Marks an input as one of the arrays that belong to a weight, such as its gradient."""
 
-    slot: str
+    kind: str
     weight: str
 
 
@@ -44,7 +45,7 @@ class Formula:
     operands: tuple["Formula", ...] = ()
 
 
-class _Value(NamedTuple):
+class _Term(NamedTuple):
     formula: Formula
     weight: str | None = None  # Whose slots it reads. With none, all its elements are equal.
     shape: tuple[int, ...] = ()  # Of that weight.
@@ -53,12 +54,12 @@ class _Value(NamedTuple):
 class Analysis:
     """The formulas of a jaxpr's outputs, given the role of each input."""
 
-    def __init__(self, closed: core.ClosedJaxpr, roles: Sequence[Role | None]) -> None:
+    def __init__(self, closed: core.ClosedJaxpr, roles: Sequence[Slot | None]) -> None:
         self._formulas: dict[Hashable, Formula] = {}
         self._scalars: dict[Formula, core.Var] = {}  # Those that the jaxpr computes anyway.
         avals: Sequence[Any] = closed.in_avals
         inputs = [
-            _Value(self._intern(role.slot, role.slot), role.weight, aval.shape) if role else None
+            _Term(self._intern(role.kind, role.kind), role.weight, aval.shape) if role else None
             for role, aval in zip(roles, avals, strict=True)
         ]
         self._outputs = self._walk(closed.jaxpr, inputs, outermost=True)
@@ -102,24 +103,24 @@ class Analysis:
         return self._formulas.setdefault(key, Formula(*fields))
 
     def _walk(
-        self, jaxpr: core.Jaxpr, inputs: Sequence[_Value | None], outermost: bool = False
-    ) -> list[_Value | None]:
-        values: dict[core.Var, _Value | None] = {}
+        self, jaxpr: core.Jaxpr, inputs: Sequence[_Term | None], outermost: bool = False
+    ) -> list[_Term | None]:
+        values: dict[core.Var, _Term | None] = {}
 
-        def read(atom: Any) -> _Value | None:
+        def read(atom: Any) -> _Term | None:
             aval = atom.aval
             if not isinstance(atom, core.Literal):
                 return values.get(atom)
             if aval.shape:
                 return None
             constant = np.asarray(atom.val, aval.dtype)
-            return _Value(self._intern((constant.dtype, constant.tobytes()), constant))
+            return _Term(self._intern((constant.dtype, constant.tobytes()), constant))
 
-        def write(variables: Sequence[Any], results: Sequence[_Value | None]) -> None:
+        def write(variables: Sequence[Any], results: Sequence[_Term | None]) -> None:
             for var, value in zip(variables, results, strict=True):
                 is_scalar = getattr(var.aval, "shape", None) == ()
                 if outermost and is_scalar and not isinstance(var, core.DropVar):
-                    value = value or _Value(Formula(var))
+                    value = value or _Term(Formula(var))
                     if value.weight is None:
                         self._scalars.setdefault(value.formula, var)
                 values[var] = value
@@ -127,13 +128,13 @@ class Analysis:
         write(jaxpr.invars, inputs)
         for eqn in jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
-            if body := tracing.called_jaxpr(eqn):
-                write(eqn.outvars, self._walk(body.jaxpr, operands))
+            if eqn.primitive.name in CALLS:
+                write(eqn.outvars, self._walk(opened(bodies(eqn)[0])[0], operands))
             else:
                 write(eqn.outvars, [self._apply(eqn, operands)] * len(eqn.outvars))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, eqn: Any, operands: Sequence[_Value | None]) -> _Value | None:
+    def _apply(self, eqn: Any, operands: Sequence[_Term | None]) -> _Term | None:
         known = [operand for operand in operands if operand]
         if len(known) < len(operands):
             return None
@@ -145,4 +146,4 @@ class Analysis:
         if any(shape != eqn.outvars[0].aval.shape for _, shape in owners):
             return None
         fields = (eqn.primitive, tuple(eqn.params.items()), tuple(o.formula for o in known))
-        return _Value(self._intern(fields, *fields), *next(iter(owners), (None, ())))
+        return _Term(self._intern(fields, *fields), *next(iter(owners), (None, ())))

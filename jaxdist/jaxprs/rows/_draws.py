@@ -5,23 +5,23 @@ once for the batch, such as a mask that attention shares between rows, must not.
 """
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxdist._compat import jaxprs
-from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.steps.rows._rules import DRAWS
+from jaxdist.jaxprs import _walk as jaxprs
+from jaxdist.jaxprs.rows._rules import DRAWS
 
 
-def with_own_draws(jaxpr: Any, twin: Any, replicas: int) -> Any:
+def with_own_draws(jaxpr: Any, twin: Any, axis: tuple[Hashable, int]) -> Any:
     """Returns `jaxpr` with the replica's number folded into each draw that grows with the rows.
 
     Args:
         jaxpr: Comes back as the same object if it has no such draw.
         twin: The same function, traced at another batch size.
-        replicas: The size of `REPLICA_AXIS`.
+        axis: The name and size of the replicas' mapped axis.
     """
 
     @functools.cache
@@ -38,9 +38,9 @@ def with_own_draws(jaxpr: Any, twin: Any, replicas: int) -> Any:
 
         def own_draw(keys: jax.Array) -> jax.Array:
             fold_in = jax.vmap(jax.random.fold_in, (0, None))
-            own = fold_in(keys.reshape(-1), lax.axis_index(REPLICA_AXIS)).reshape(keys.shape)
+            own = fold_in(keys.reshape(-1), lax.axis_index(axis[0])).reshape(keys.shape)
             return eqn.primitive.bind(own, **eqn.params)
 
-        return jaxprs.as_call(eqn, own_draw, [(REPLICA_AXIS, replicas)])
+        return jaxprs.as_call(eqn, own_draw, [axis])
 
     return rewritten(jaxpr, twin)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from jaxdist.steps.rows._operation import Operation
-from jaxdist.steps.rows._tags import (
+from jaxdist.jaxprs.rows._operation import Operation
+from jaxdist.jaxprs.rows._tags import (
     SAME,
     ZERO,
     Never,
-    Position,
+    RowIndex,
     Rows,
     Same,
     Tag,
@@ -38,26 +38,26 @@ def position(op: Operation, tags: Sequence[Tag]) -> Tag | None:
     """Follows `arange(len(x))` through the steps by which JAX makes it an index."""
     match op.name, tags:
         case "iota", [] if op.result_grows() == [op.params["dimension"]]:
-            return Position(op.rows(None).axis)
-        case "lt", [Position(column=None), Same(zero=True)]:
+            return RowIndex(op.rows(None).axis)
+        case "lt", [RowIndex(column=None), Same(zero=True)]:
             return Never()
         case "select_n", [Never(), chosen, _]:
             return chosen
-        case "convert_element_type", [Position()] if op.params["new_dtype"].itemsize >= 4:
+        case "convert_element_type", [RowIndex()] if op.params["new_dtype"].itemsize >= 4:
             return tags[0]
-        case "broadcast_in_dim" | "reshape", [Position(column=None) as tag]:
+        case "broadcast_in_dim" | "reshape", [RowIndex(column=None) as tag]:
             axis = op.rows(None).axis
             shape, result = op.shape(), op.result_shape()
             same_order = [n for n in shape if n != 1] == [n for n in result if n != 1]
             if result[axis] == shape[tag.axis] and (op.name != "reshape" or same_order):
-                return Position(axis)
+                return RowIndex(axis)
         case "concatenate", _ if op.params["dimension"] == len(op.shape()) - 1:
             counting = [i for i, tag in enumerate(tags) if not isinstance(tag, Rows)]
-            if len(counting) == 1 and tags[counting[0]] == Position(op.result_grows()[0]):
+            if len(counting) == 1 and tags[counting[0]] == RowIndex(op.result_grows()[0]):
                 inner = common_inner(*(tag.inner for tag in tags if isinstance(tag, Rows)))
                 column = sum(op.shape(i)[-1] for i in range(counting[0]))
                 require(op.shape(counting[0])[-1] == 1)
-                return Position(op.rows(None).axis, column, inner)
+                return RowIndex(op.rows(None).axis, column, inner)
     return None
 
 
@@ -77,17 +77,17 @@ def lookup(op: Operation, tags: Sequence[Tag]) -> Tag:
     parts = op.shape(2) if updates else op.result_shape()
     grows = op.grows(2) if updates else op.result_grows()
     require(len(grows) == 1)
-    if isinstance(indices, Rows | Position):  # One part for each index, and not a growing window.
+    if isinstance(indices, Rows | RowIndex):  # One part for each index, and not a growing window.
         listed = [axis for axis in range(len(parts)) if axis not in window]
         require(indices.axis < len(listed) and listed[indices.axis] == grows[0])
-    inner = common_inner(*(tag.inner for tag in tags if isinstance(tag, Rows | Position)))
+    inner = common_inner(*(tag.inner for tag in tags if isinstance(tag, Rows | RowIndex)))
 
     match array, indices:
         case Same(), Rows() if not updates:  # A table.
             pass
         case Same(), Rows() if op.name == "scatter-add" and array == ZERO:  # A histogram.
             return Total(op.growth(2), op.cause("sums over the rows"))
-        case Rows(), Position():
+        case Rows(), RowIndex():
             require(indices.column is not None or op.shape(1)[-1] == 1)
             require(indexed[indices.column or 0] == array.axis and array.axis in dropped)
             require(op.shape(1)[indices.axis] == op.shape()[array.axis])

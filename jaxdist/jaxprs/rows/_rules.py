@@ -7,9 +7,9 @@ else returns the results' `inner`. Their row axis needs no rule: it is the one t
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from jaxdist.steps.rows import _indexing
-from jaxdist.steps.rows._operation import Operation
-from jaxdist.steps.rows._tags import MixesError, Rows, common_inner, require
+from jaxdist.jaxprs.rows import _indexing
+from jaxdist.jaxprs.rows._operation import Operation
+from jaxdist.jaxprs.rows._tags import MixesError, Rows, common_inner, require
 
 Operands = Sequence[Rows | None]
 Rule = Callable[[Operation, Operands], int | None]
