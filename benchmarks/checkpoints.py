@@ -22,7 +22,7 @@ import orbax.checkpoint as ocp
 from absl import app, flags
 
 import jaxdist
-from jaxdist import steps
+from jaxdist import states
 
 _MEGABYTES = flags.DEFINE_integer("megabytes", 1000, "The size of the large state.")
 _WEIGHTS = flags.DEFINE_integer("weights", 1000, "The number of weights in the other state.")
@@ -103,7 +103,7 @@ def many_weights(folder: pathlib.Path) -> None:
     random, trainer = np.random.default_rng(0), _trainer()
     state = trainer.init([random.normal(size=(8 + i % 50, 16)) for i in range(_WEIGHTS.value)])
     ours = _seconds(lambda: jaxdist.Checkpoints(folder / "many").save(state))
-    arrays = jax.block_until_ready(list(steps.to_named(state).values()))
+    arrays = jax.block_until_ready(list(states.to_named(state).values()))
     with ocp.StandardCheckpointer() as plain:
         theirs = _seconds(
             lambda: (plain.save(folder / "many_plain", arrays), plain.wait_until_finished())

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxdist.cluster import ClusterSpec as ClusterSpec
     from jaxdist.cluster import barrier as barrier
     from jaxdist.cluster import initialize as initialize
+    from jaxdist.data import unsplit as unsplit
     from jaxdist.export import load as load
     from jaxdist.export import save as save
     from jaxdist.export import to_static as to_static
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from jaxdist.replicas import regroup as regroup
     from jaxdist.replicas import select_replica as select_replica
     from jaxdist.replicas import select_replica_mirrored as select_replica_mirrored
-    from jaxdist.steps import TrainState as TrainState
+    from jaxdist.states import TrainState as TrainState
     from jaxdist.sync import AdaptiveLocalSGD as AdaptiveLocalSGD
     from jaxdist.sync import DiLoCo as DiLoCo
     from jaxdist.sync import Exchange as Exchange
@@ -75,7 +76,8 @@ _NAMES = {
         "assign_group_by_size",
     ),
     "losses": ("Loss", "Statistic", "auc", "click_through"),
-    "steps": ("TrainState",),
+    "data": ("unsplit",),
+    "states": ("TrainState",),
     "training": ("DataParallel", "check_drift", "check_equivalence", "choose_strategy"),
     "checkpoints": ("Checkpoints",),
     "loop": ("fit",),

@@ -11,23 +11,28 @@ from absl.testing import absltest, parameterized
 import jaxdist
 
 ROOT = pathlib.Path(jaxdist.__file__).parent
-COMMON = {"_names", "_compat", "__version__"}
-STEPS = {"jaxprs", "replicas", "cluster", "sync", "losses", "placement"}
+COMMON = {"_names", "_compat", "_memo", "_files", "__version__"}
+PLACING = {"replicas", "cluster", "platforms", "placement"}
+STEPS = PLACING | {"jaxprs", "sync", "losses", "data", "options", "states"}
 CORE = STEPS | {"steps", "program", "training", "export", "inspection"}
 MAY_IMPORT = {
     "_compat": set(),
     "jaxprs": set(),
+    "platforms": set(),
     "replicas": set(),
     "cluster": set(),
     "program": set(),
-    "sync": set(),
+    "sync": {"platforms"},
     "losses": set(),
     "tables": set(),
-    "placement": {"replicas", "cluster"},
+    "placement": PLACING,
+    "data": PLACING,
+    "options": PLACING | {"sync"},
+    "states": STEPS - {"losses"},
     "steps": STEPS,
-    "checkpoints": {"placement", "cluster", "steps"},
+    "checkpoints": {"placement", "cluster", "states", "jaxprs"},
     "training": STEPS | {"steps", "program"},
-    "loop": {"training", "checkpoints", "cluster", "placement", "steps"},
+    "loop": {"training", "checkpoints", "cluster", "placement", "data", "states", "steps"},
     "export": {"jaxprs", "program"},
     "inspection": {"tables", "program", "export"},
     "fleet": CORE,

@@ -11,6 +11,9 @@ from jax.interpreters import partial_eval
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLS = CUSTOM_DERIVATIVES | {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_vmap_call"}
 
+# Where shards are uneven and a mesh has further axes, XLA's scatter also adds their padding.
+MISCOUNTS_UNEVEN_SHARDS = jax.__version_info__ < (0, 12, 1)
+
 
 def varies(value: Any, axis_name: Hashable) -> bool:
     """Whether the type of a tracer or abstract value says that it differs along the axis."""
@@ -23,6 +26,6 @@ def checks_variance(axis_name: Hashable) -> bool:
     return varies(jax.lax.axis_index(axis_name), axis_name)
 
 
-def live(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """Returns the jaxpr without its dead code. It keeps all inputs."""
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+def live(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
+    """Returns the jaxpr without its dead code, and which of its inputs that one still takes."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))

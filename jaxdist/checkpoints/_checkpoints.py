@@ -13,13 +13,13 @@ from typing import Any, Literal, Self, TypeVar
 
 import jax
 
-from jaxdist import cluster, steps
+from jaxdist import cluster, states
 from jaxdist.checkpoints import _directory, _keeping, _lock, _manifest, _model, _reading, _writing
 from jaxdist.checkpoints._chunks import DamagedError, is_remote
 from jaxdist.checkpoints._directory import Draft, Entry
 from jaxdist.checkpoints._manifest import Score
 from jaxdist.checkpoints._writing import on_first
-from jaxdist.steps import HostState, TrainState
+from jaxdist.states import HostState, TrainState
 
 _T = TypeVar("_T")
 Step = int | Literal["best"] | None
@@ -130,21 +130,24 @@ class Checkpoints:
             ValueError: If the processes have taken their steps on different global batches.
             OSError: If an earlier save, or outside a `with` block this one, could not be written.
         """
-        steps.live_buffers(state)
-        cluster.require_same("the checkpoint to save", steps.history(state))
+        states.live_buffers(state)
+        cluster.require_same("the checkpoint to save", states.history(state))
         self.wait()
-        steps.require_finite(state, f"It is not saved, and {self.directory} is unchanged.")
+        states.require_finite(state, f"It is not saved, and {self.directory} is unchanged.")
         score = self._score(metrics)
         facts = {
             "step": state.step,
-            "per_replica": sorted(steps.per_replica_names(state)),
+            "per_replica": sorted(states.per_replica_names(state)),
+            "sizes": states.padded_sizes(state),
             "score": score._asdict() if score else None,
         }
         with contextlib.ExitStack() as held:
             draft, earlier = self._begin(state.step, held)
             only_first = not _writing.is_shared(draft)
-            parts = steps.to_parts(state, only_first=only_first)
-            snapshot = _writing.Snapshot(parts, steps.frozen_names(state), earlier, facts, position)
+            parts = states.to_parts(state, only_first=only_first)
+            snapshot = _writing.Snapshot(
+                parts, states.frozen_names(state), earlier, facts, position
+            )
             if only_first:
                 _writing.write_gathered(draft, snapshot, state)
             self._pending = done = concurrent.futures.Future[None]()

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxdist import _names, placement, steps
+from jaxdist import _names, placement, states
+from jaxdist.checkpoints._labels import MODEL, under
 from jaxdist.checkpoints._reading import Source
-from jaxdist.steps import MODEL
 
 
 def by_name(source: Source) -> dict[str, np.ndarray]:
     """Returns the model's arrays. Where replicas have their own, it is their mean."""
-    return {name: _whole(source, MODEL + name) for name in steps.under(MODEL, source.arrays)}
+    return {name: _whole(source, MODEL + name) for name in under(MODEL, source.arrays)}
 
 
 def shaped(like: Any, source: Source) -> Any:
@@ -26,7 +26,7 @@ def shaped(like: Any, source: Source) -> Any:
 
 
 def _require_fit(leaves: Mapping[str, Any], source: Source) -> None:
-    stored, stacked = steps.under(MODEL, source.arrays), set(source.per_replica)
+    stored, stacked = under(MODEL, source.arrays), set(source.per_replica)
     problems = [f"{name!r} is not in this model" for name in stored if name not in leaves]
     for name, leaf in leaves.items():
         raw = jax.eval_shape(jax.random.key_data, leaf) if placement.is_key(leaf) else leaf
@@ -47,7 +47,7 @@ def _require_fit(leaves: Mapping[str, Any], source: Source) -> None:
 
 def _whole(source: Source, name: str) -> np.ndarray:
     array = source.whole([name])[name]
-    return np.asarray(steps.mean_of_replicas(array)) if name in source.per_replica else array
+    return np.asarray(states.mean_of_replicas(array)) if name in source.per_replica else array
 
 
 def _placed(source: Source, name: str, like: Any) -> jax.Array:
@@ -57,5 +57,5 @@ def _placed(source: Source, name: str, like: Any) -> jax.Array:
     elif name in source.per_replica:
         data = placement.place(_whole(source, name), sharding)
     else:
-        data = steps.read_sharded(name, source.arrays[name], sharding, source.read)
+        data = states.read_sharded(name, source.arrays[name], sharding, source.read)
     return jax.random.wrap_key_data(data, dtype=like.dtype) if placement.is_key(like) else data

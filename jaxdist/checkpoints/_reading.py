@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from jaxdist import cluster, placement, steps
+from jaxdist import cluster, placement, states
 from jaxdist.checkpoints import _chunks, _format_1, _manifest
 from jaxdist.checkpoints._chunks import DamagedError
 from jaxdist.checkpoints._manifest import Manifest
+from jaxdist.checkpoints._upgrade import upgraded
 from jaxdist.checkpoints._writing import on_first
 
 _T = TypeVar("_T")
@@ -32,32 +33,39 @@ class Source(NamedTuple):
     """
 
     arrays: Mapping[str, Any]
-    read: Callable[[Sequence[steps.Request]], None]
+    read: Callable[[Sequence[states.Request]], None]
     per_replica: Sequence[str]
     format: int
+    sizes: Any = None
 
     def whole(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         found = {name: np.empty(self.arrays[name].shape, self.arrays[name].dtype) for name in names}
-        self.read([steps.Request(n, steps.whole_box(a.shape), a) for n, a in found.items()])
+        self.read([states.Request(n, states.whole_box(a.shape), a) for n, a in found.items()])
         return found
 
 
 def _on_disk(folder: epath.Path, manifest: Manifest) -> Source:
-    def read(requests: Sequence[steps.Request]) -> None:
+    def read(requests: Sequence[states.Request]) -> None:
         _chunks.in_threads(
             functools.partial(manifest.arrays[name].read_chunk, folder, file, corner, box, out)
-            for name, box, out in requests
+            for name, box, out, _ in requests
             for file, corner in manifest.arrays[name].chunks(box)
         )
 
-    return Source(manifest.arrays, read, manifest.contents["per_replica"], manifest.format)
+    return Source(
+        manifest.arrays,
+        read,
+        manifest.contents["per_replica"],
+        manifest.format,
+        manifest.contents.get("sizes"),
+    )
 
 
 def _in_memory(
     arrays: Mapping[str, np.ndarray], per_replica: Sequence[str], version: int
 ) -> Source:
-    def read(requests: Sequence[steps.Request]) -> None:
-        for name, box, out in requests:
+    def read(requests: Sequence[states.Request]) -> None:
+        for name, box, out, _ in requests:
             out[...] = arrays[name][box]
 
     return Source(arrays, read, per_replica, version)
@@ -132,13 +140,14 @@ def _relayed(folder: epath.Path, manifest: Any) -> Source:
         _checked_on_first(folder, lambda: arrays.update(_on_disk(folder, manifest).whole(names)))
         return _in_memory(placement.broadcast(arrays), per_replica, _manifest.FORMAT)
 
-    def read(requests: Sequence[steps.Request]) -> None:
+    def read(requests: Sequence[states.Request]) -> None:
         own = sorted({request.name for request in requests})
         wanted = sorted(set().union(*cluster.gather("the arrays to read", own)))
         for names in _in_groups(wanted, specs):
             send(names).read([request for request in requests if request.name in names])
 
-    return Source(specs, read, per_replica, _manifest.FORMAT)
+    sizes = on_first("the manifest", lambda: manifest.contents.get("sizes"))
+    return Source(specs, read, per_replica, _manifest.FORMAT, sizes)
 
 
 def _in_groups(names: Sequence[str], specs: Mapping[str, Any]) -> Iterator[list[str]]:
@@ -182,8 +191,8 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
     return [result for result, _ in outcomes]
 
 
-def state_like(template: steps.TrainState, source: Source) -> steps.HostState:
+def state_like(template: states.TrainState, source: Source) -> states.HostState:
     if source.format == 1:
-        arrays = steps.upgraded(template, source.arrays)
+        arrays = upgraded(template, source.arrays)
         source = _in_memory(arrays, source.per_replica, source.format)
-    return steps.from_parts(template, source.arrays, source.read)
+    return states.from_parts(template, source.arrays, source.read, source.sizes)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxdist.checkpoints import _writing
 from jaxdist.checkpoints._checkpoints import Checkpoints
-from jaxdist.steps import TrainState
+from jaxdist.states import TrainState
 
 
 class Start(NamedTuple):

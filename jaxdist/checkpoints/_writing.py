@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from jaxdist import cluster, steps
+from jaxdist import cluster, states
 from jaxdist.checkpoints import _chunks, _manifest
 from jaxdist.checkpoints._chunks import HEADER, StoredArray
 from jaxdist.checkpoints._directory import Draft, Entry
@@ -55,7 +55,7 @@ class Snapshot:
         position: This process's place in its data.
     """
 
-    parts: Mapping[str, steps.Parts]
+    parts: Mapping[str, states.Parts]
     frozen: frozenset[str]
     earlier: Entry | None
     facts: dict[str, Any]
@@ -76,14 +76,14 @@ class Snapshot:
             self.arrays[index].files[file] = checksum
 
 
-def write_gathered(draft: Draft, snapshot: Snapshot, state: steps.TrainState) -> None:
+def write_gathered(draft: Draft, snapshot: Snapshot, state: states.TrainState) -> None:
     """Has process 0 write the shards of the others, an array at a time. Every process calls it."""
 
-    def write_some(parts: Mapping[str, steps.Parts]) -> None:
+    def write_some(parts: Mapping[str, states.Parts]) -> None:
         snapshot.note(_chunks.in_threads(_chunk_writes(draft, snapshot, parts)))
 
     with _discarded_on_failure(draft):
-        for parts in steps.gathered_parts(state):
+        for parts in states.gathered_parts(state):
             on_first("writing a gathered array", functools.partial(write_some, parts))
 
 
@@ -138,7 +138,7 @@ def _header_writes(draft: Draft, snapshot: Snapshot) -> Iterator[Callable[[], _W
 
 
 def _chunk_writes(
-    draft: Draft, snapshot: Snapshot, parts: Mapping[str, steps.Parts]
+    draft: Draft, snapshot: Snapshot, parts: Mapping[str, states.Parts]
 ) -> Iterator[Callable[[], _Written]]:
     folder = draft.folder
     earlier = draft.directory / snapshot.earlier.name if snapshot.earlier else None

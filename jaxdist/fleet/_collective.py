@@ -6,7 +6,7 @@ from jaxdist.fleet import _roles, _train_program
 from jaxdist.fleet._train_program import Startup, TrainProgram
 
 if TYPE_CHECKING:
-    from jaxdist.steps import TrainState
+    from jaxdist.states import TrainState
     from jaxdist.training import DataParallel
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 if TYPE_CHECKING:
     import optax
 
-    from jaxdist.steps import TrainState
+    from jaxdist.states import TrainState
     from jaxdist.sync import Strategy
     from jaxdist.training import DataParallel
 

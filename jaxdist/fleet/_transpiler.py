@@ -7,7 +7,7 @@ from jaxdist.fleet import _collective, _roles
 from jaxdist.fleet._train_program import Startup, TrainProgram
 
 if TYPE_CHECKING:
-    from jaxdist.steps import TrainState
+    from jaxdist.states import TrainState
     from jaxdist.training import DataParallel
 
 _MODES = {

@@ -1,7 +1,9 @@
 """Reads and edits jaxprs. It knows nothing of training."""
 
+from jaxdist.jaxprs._axes import with_axis_names
 from jaxdist.jaxprs._collectives import collectives
 from jaxdist.jaxprs._elementwise import Analysis, Formula, Slot
+from jaxdist.jaxprs._finite import always_spoiling
 from jaxdist.jaxprs._origins import (
     forwarded,
     is_copy,
@@ -10,13 +12,17 @@ from jaxdist.jaxprs._origins import (
     scanned_inputs,
     zero_outputs,
 )
+from jaxdist.jaxprs._precision import with_narrow_products, with_unrounded
 from jaxdist.jaxprs._walk import (
     all_equations,
     bodies,
+    bodies_with_places,
     equations,
     evaluate,
     first_uses,
+    inputs_read,
     opened,
+    terms,
     uses_axis,
     with_outputs,
 )
@@ -26,18 +32,25 @@ __all__ = [
     "Formula",
     "Slot",
     "all_equations",
+    "always_spoiling",
     "bodies",
+    "bodies_with_places",
     "collectives",
     "equations",
     "evaluate",
     "first_uses",
     "forwarded",
+    "inputs_read",
     "is_copy",
     "opened",
     "origins",
     "output_origins",
     "scanned_inputs",
+    "terms",
     "uses_axis",
+    "with_axis_names",
+    "with_narrow_products",
     "with_outputs",
+    "with_unrounded",
     "zero_outputs",
 ]

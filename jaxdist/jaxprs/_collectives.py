@@ -33,4 +33,4 @@ def collectives(closed: core.ClosedJaxpr) -> Iterator[tuple[str, Any, list[str],
             for inner in core.jaxprs_in_params(eqn.params):
                 yield from walk(inner, times * repeats, scopes)
 
-    return walk(tracing.live(closed.jaxpr), 1, [])
+    return walk(tracing.live(closed.jaxpr)[0], 1, [])

@@ -1,5 +1,7 @@
 """Walks, edits and evaluates jaxprs, closed or not."""
 
+import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,11 +34,29 @@ def all_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
 
 
 def bodies(eqn: core.JaxprEqn) -> list[Any]:
-    """Returns what a call, a loop or a branch runs. Their inputs are its last operands."""
+    """Returns what a call, a loop or a branch runs."""
     if eqn.primitive.name not in _WITH_BODIES:
         return []
     found = (eqn.params[key] for key in _BODIES if key in eqn.params)
     return [body for item in found for body in (item if isinstance(item, tuple) else [item])]
+
+
+def bodies_with_places(eqn: core.JaxprEqn) -> list[tuple[Any, list[int]]]:
+    """Returns each body with the places of the operands that it takes."""
+    count, found = len(eqn.invars), bodies(eqn)
+    places = [list(range(count - len(opened(body)[0].invars), count)) for body in found]
+    if eqn.primitive.name == "while":
+        places[0] = [*range(eqn.params["cond_nconsts"]), *carried_places(eqn)]
+    return list(zip(found, places, strict=True))
+
+
+def carried_places(eqn: core.JaxprEqn) -> range:
+    """Returns the places of the operands that a loop passes from round to round."""
+    if eqn.primitive.name == "scan":
+        constants, carried = scan_operands(eqn)
+        return range(constants, constants + carried)
+    count = len(eqn.invars)
+    return range(count - len(eqn.outvars) * (eqn.primitive.name == "while"), count)
 
 
 def with_bodies(eqn: core.JaxprEqn, new: Sequence[Any]) -> core.JaxprEqn:
@@ -44,24 +64,36 @@ def with_bodies(eqn: core.JaxprEqn, new: Sequence[Any]) -> core.JaxprEqn:
         return eqn
     keys = [key for key in _BODIES if key in eqn.params]
     params = {"branches": tuple(new)} if keys == ["branches"] else dict(zip(keys, new, strict=True))
-    effects = set(eqn.effects).union(*map(_axis_effects, new))
+    effects = set(eqn.effects).union(*map(axis_effects, new))
     return eqn.replace(params={**eqn.params, **params}, effects=effects)
 
 
+def edited(jaxpr: Any, **fields: Any) -> Any:
+    inner = opened(jaxpr)[0]
+    return (
+        inner.replace(**fields) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(**fields))
+    )
+
+
 def with_equations(jaxpr: Any, new: Sequence[core.JaxprEqn]) -> Any:
-    inner = getattr(jaxpr, "jaxpr", jaxpr)
-    if all(a is b for a, b in zip(new, inner.eqns, strict=True)):
+    if all(a is b for a, b in zip(new, equations(jaxpr), strict=True)):
         return jaxpr
-    edited = inner.replace(eqns=new, effects=set(inner.effects).union(*map(_axis_effects, new)))
-    return edited if inner is jaxpr else jaxpr.replace(jaxpr=edited)
+    return edited(jaxpr, eqns=new, effects=set(jaxpr.effects).union(*map(axis_effects, new)))
 
 
 def with_outputs(jaxpr: Any, outputs: Sequence[Any]) -> Any:
-    inner = jaxpr.jaxpr
-    if len(outputs) == len(inner.outvars):
-        return jaxpr
-    edited = inner.replace(outvars=outputs)
-    return edited if inner is jaxpr else jaxpr.replace(jaxpr=edited)
+    return jaxpr if len(outputs) == len(jaxpr.jaxpr.outvars) else edited(jaxpr, outvars=outputs)
+
+
+def terms(eqn: Any) -> int:
+    """Returns how many products make one number of a matrix product or convolution, or else 0."""
+    if eqn.primitive.name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        return math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+    if eqn.primitive.name == "conv_general_dilated":
+        kernel = eqn.invars[1].aval
+        return kernel.size // (kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]] or 1)
+    return 0
 
 
 def first_uses(jaxpr: Any) -> list[tuple[int, ...]]:
@@ -78,12 +110,22 @@ def first_uses(jaxpr: Any) -> list[tuple[int, ...]]:
     return [places.get(var, (len(inner.eqns),)) for var in inner.invars]
 
 
+def _pruned(closed: Any, wanted: Sequence[Any]) -> tuple[core.Jaxpr, list[bool]]:
+    unnamed = closed.jaxpr.debug_info.with_unknown_names()
+    return tracing.live(closed.jaxpr.replace(outvars=list(wanted), debug_info=unnamed))
+
+
+def inputs_read(closed: Any, wanted: Sequence[Any]) -> list[bool]:
+    """Says of each input whether `evaluate` needs it for those variables."""
+    return _pruned(closed, wanted)[1]
+
+
 def evaluate(closed: Any, args: Sequence[Any], wanted: Sequence[Any] | None = None) -> list[Any]:
     """Returns a jaxpr's outputs as arrays, or just the `wanted` ones of all its variables."""
     jaxpr = closed.jaxpr
     if wanted is not None:
-        unnamed = jaxpr.debug_info.with_unknown_names()
-        jaxpr = tracing.live(jaxpr.replace(outvars=list(wanted), debug_info=unnamed))
+        jaxpr, is_read = _pruned(closed, wanted)
+        args = list(itertools.compress(args, is_read))
     results = jax.core.eval_jaxpr(jaxpr, closed.consts, *args)
     # A constant output comes back as a Python or NumPy number.
     pairs = zip(results, jaxpr.outvars, strict=True)
@@ -112,10 +154,10 @@ def scan_operands(eqn: core.JaxprEqn) -> tuple[int, int]:
     return unsliced(eqn.invars, body.invars) - carried, carried
 
 
-def _axis_effects(item: Any) -> list[Any]:
+def axis_effects(item: Any) -> list[Any]:
     return [effect for effect in item.effects if type(effect).__name__ == "NamedAxisEffect"]
 
 
 def uses_axis(item: Any, *names: Hashable) -> bool:
     """Whether a jaxpr or an equation has a collective over such an axis, or asks for its index."""
-    return any(effect.name in names for effect in _axis_effects(item))
+    return any(effect.name in names for effect in axis_effects(item))

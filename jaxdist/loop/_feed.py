@@ -17,10 +17,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdist import cluster
+from jaxdist.data import Batch as Rows
+from jaxdist.data import LocalBatch
 from jaxdist.loop._passes import Pass, open_pass
-from jaxdist.loop._sizes import Sizes
-from jaxdist.placement import LocalBatch, Rows
-from jaxdist.steps import TrainState
 from jaxdist.training import DataParallel
 
 PATIENCE = 30.0  # Seconds for which a process that has failed waits to tell the others.
@@ -67,7 +66,6 @@ class Feed:
 
     Attributes:
         place: Where the batches go on after the latest `take`.
-        sizes: The sizes taken so far.
         is_local: Whether the latest batch was one of `local_batch`.
         opening: `Place.first` of the run's first pass.
         clock: Seconds since the start, as all processes last agreed on it.
@@ -84,7 +82,7 @@ class Feed:
         self._trainer, self._batches, self._epochs = trainer, batches, epochs
         self._stop, self._keeps_places = stop, keeps_places
         self._alone = jax.process_count() == 1
-        self.sizes, self.is_local, self.clock = Sizes(), False, 0.0
+        self.is_local, self.clock = False, 0.0
         self.opening: str | None = None
         self._started, self._depth = time.monotonic(), 1
         self._ahead: collections.deque[_Item] = collections.deque()
@@ -137,11 +135,6 @@ class Feed:
         hand_over, self._next = self._next, None
         assert hand_over is not None
         return hand_over()
-
-    def show_sizes(self, state: TrainState, batch: Batch) -> None:
-        """Has the trainer pad this batch as it would in a run that was never interrupted."""
-        for rows in self.sizes.stand_ins(batch.rows):
-            self._trainer.prepare(state, self._trainer.local_batch(rows) if self.is_local else rows)
 
     def is_over(self) -> bool:
         return self._epoch is not None and self._epoch >= (self._epochs or 0)
@@ -209,8 +202,6 @@ class Feed:
         else:
             batch = self._trainer.local_batch(None) if item.local is None else item.local
             rows = batch.rows
-        if self._keeps_places:
-            self.sizes.note(rows, max(item.report.rows, 0))
         return Batch(batch, rows)
 
 

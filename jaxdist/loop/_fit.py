@@ -10,7 +10,7 @@ from jaxdist.checkpoints import Checkpoints
 from jaxdist.loop import _logs
 from jaxdist.loop._plan import Plan
 from jaxdist.loop._run import Run
-from jaxdist.steps import TrainState, live_buffers
+from jaxdist.states import TrainState, live_buffers
 from jaxdist.training import DataParallel
 
 

@@ -12,7 +12,8 @@ import jax
 
 from jaxdist import cluster
 from jaxdist.placement import numbers
-from jaxdist.steps import NON_FINITE_ADVICE, Details
+from jaxdist.states import NON_FINITE_ADVICE
+from jaxdist.steps import Details
 
 _T = TypeVar("_T")
 Readings = dict[str, tuple[float, float]]  # One step's metrics, each with its weight.

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdist.data import LocalBatches
 from jaxdist.loop import _encoding
-from jaxdist.placement import LocalBatches
 
 _logger = logging.getLogger("jaxdist")
 # How loaders offer their position: Grain's way, and that of torchdata and Hugging Face datasets.

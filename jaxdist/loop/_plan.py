@@ -9,8 +9,8 @@ from typing import Any
 
 from jaxdist import cluster
 from jaxdist.checkpoints import Checkpoints
+from jaxdist.data import LocalBatches
 from jaxdist.loop._passes import is_function, require_batches
-from jaxdist.placement import LocalBatches
 
 
 @dataclasses.dataclass(frozen=True)

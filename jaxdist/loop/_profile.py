@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 
 from jaxdist import cluster
-from jaxdist.steps import TrainState
+from jaxdist.states import TrainState
 
 
 class Profiler:

@@ -11,7 +11,7 @@ from jaxdist.loop._feed import PATIENCE
 from jaxdist.loop._meter import Meter
 from jaxdist.loop._passes import is_function
 from jaxdist.loop._plan import Plan
-from jaxdist.steps import TrainState
+from jaxdist.states import TrainState
 from jaxdist.training import DataParallel
 
 

@@ -9,7 +9,6 @@ import jax
 from jaxdist import cluster
 from jaxdist.checkpoints import Start
 from jaxdist.loop._feed import Feed, Place
-from jaxdist.loop._sizes import Sizes
 
 _logger = logging.getLogger("jaxdist")
 _WHAT = "finding the place in the batches"
@@ -68,7 +67,7 @@ def find_place(feed: Feed, kind: str, given: int, start: Start, stop: cluster.St
         return cluster.everywhere(_WHAT, lambda: stop.interruptible(fn))
 
     if position:
-        feed.sizes, feed.opening = Sizes(position.sizes), position.opening
+        feed.opening = position.opening
     if kind == "function" and (position or step == given):
         feed.seek(position.place if position else Place(None, step))
     elif position and step > given and position.origin == given:
@@ -153,7 +152,6 @@ def _count_to(feed: Feed, kind: str, given: int, step: int) -> None:
             if kind != "epochs" and feed.current.can_jump:
                 _seek(feed, feed.place._replace(offset=first + step - given), step)
                 break
-    feed.sizes = Sizes(feed.sizes.records)
 
 
 def _too_few(step: int, reached: int) -> ValueError:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxdist import cluster, steps
+from jaxdist import cluster, states
 from jaxdist.checkpoints import Start, start_run
 from jaxdist.loop import _logs, _resume
 from jaxdist.loop._feed import Feed
@@ -16,7 +16,7 @@ from jaxdist.loop._plan import Plan, is_due
 from jaxdist.loop._profile import Profiler
 from jaxdist.loop._records import Records
 from jaxdist.loop._saver import Saver
-from jaxdist.steps import TrainState
+from jaxdist.states import TrainState
 from jaxdist.training import DataParallel
 
 _logger = logging.getLogger("jaxdist")
@@ -111,7 +111,6 @@ class Run:
 
     def _step(self) -> None:
         batch = self._feed.take()
-        self._feed.show_sizes(self.state, batch)
         result = self._profiler.step(self._trainer.detailed_step, self.state, batch.value)
         (self.state, metrics, details), self._place = result, self._feed.place
         self._meter.add(self.state.step, batch.rows.size, metrics, details)
@@ -139,12 +138,12 @@ class Run:
                     finished,
                     feed.is_local,
                     self._place,
-                    feed.sizes.records,
+                    {},
                     feed.opening,
                 )
                 self._saver.save(self.state, score, position.to_json(), feed.clock)
             elif plan.check_finite:  # The loss is from before the update, so it does not tell.
-                steps.require_finite(self.state)
+                states.require_finite(self.state)
 
     def _rescue(self, error: BaseException) -> signal.Signals | None:
         """Saves after an error, if all processes are at one step. Returns any signal that came."""

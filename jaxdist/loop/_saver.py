@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxdist.checkpoints import Checkpoints
 from jaxdist.loop._plan import is_due
-from jaxdist.steps import TrainState
+from jaxdist.states import TrainState
 
 
 class Saver:

@@ -1,44 +1,33 @@
-"""Puts batches and arrays on the replicas, and calls programs on them."""
+"""Puts arrays on the replicas, and calls programs on them."""
 
-from jaxdist.placement._arrays import SPLIT, WHOLE, is_key, raw
-from jaxdist.placement._batches import (
-    Deal,
-    Rows,
-    batch_specs,
-    checksum_fact,
-    count_rows,
-    count_table,
-    map_rows,
-    narrowed,
-    placed_counts,
+from jaxdist.placement._arrays import SPLIT, WHOLE, is_key, narrowed, raw, square
+from jaxdist.placement._calls import (
+    Call,
+    fetch,
+    from_parts,
+    numbers,
+    on_replicas,
+    place,
+    tracing_on,
 )
-from jaxdist.placement._calls import Call, fetch, numbers, on_replicas, place, tracing_on
-from jaxdist.placement._local_batch import LocalBatch, LocalBatches
-from jaxdist.placement._prefetch import prefetch
 from jaxdist.placement._rank_zero import broadcast
+from jaxdist.placement._topology import ProcessReplicas, Topology
 
 __all__ = [
     "SPLIT",
     "WHOLE",
     "Call",
-    "Deal",
-    "LocalBatch",
-    "LocalBatches",
-    "Rows",
-    "batch_specs",
+    "ProcessReplicas",
+    "Topology",
     "broadcast",
-    "checksum_fact",
-    "count_rows",
-    "count_table",
     "fetch",
+    "from_parts",
     "is_key",
-    "map_rows",
     "narrowed",
     "numbers",
     "on_replicas",
     "place",
-    "placed_counts",
-    "prefetch",
     "raw",
+    "square",
     "tracing_on",
 ]

@@ -2,42 +2,15 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdist import cluster
-
-# XLA would merge the buckets into one all-reduce. On a GPU that could not overlap the backward
-# pass, and on a CPU it holds two copies of all gradients at once.
-_NO_MERGING = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
-_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
-_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
-    ("buckets", "cpu"): _NO_MERGING,
-    ("buckets", "gpu"): {"xla_gpu_all_reduce_combine_threshold_bytes": 0, **_OVERLAP},
-    # By default a CPU gathers every sharded weight before it uses the first.
-    ("sharded", "cpu"): {
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        **_NO_MERGING,
-    },
-    ("sharded", "gpu"): _OVERLAP,
-}
-Tuning = Literal["buckets", "sharded", "plain"]
-
-# JAX 0.10.2 deadlocks on CPU if collectives queue up without bound.
-_MAX_IN_FLIGHT = 4
-# On a CPU a call takes its scratch memory when it is queued, so large calls queue less deep.
-_QUEUED_BYTES, _ALONE_BYTES = 2**24, 2**26
-
-
-def compiler_options(platform: str, tuning: Tuning = "buckets") -> dict[str, Any]:
-    """Returns our XLA options for a platform, less those that the user has set."""
-    options = _OPTIONS.get((tuning, platform), {})
-    return {name: v for name, v in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+from jaxdist.platforms import Tuning, platform_of
 
 
 def on_replicas(
@@ -75,7 +48,7 @@ class Call:
         self._traced: Any = None
         self._compiled: Any = None
         self._has_run = False
-        self.max_in_flight, self.runs_alone = _MAX_IN_FLIGHT, False
+        self.max_in_flight, self.runs_alone = 1, False
 
     def trace(self, *args: Any) -> Any:
         """Returns JAX's `Traced`. The first arguments given, arrays or their types, decide it."""
@@ -87,14 +60,11 @@ class Call:
     def compile(self, *args: Any) -> Any:
         """Returns JAX's `Compiled`. It does not communicate."""
         if self._compiled is None:
-            traced, platform = self.trace(*args), self._mesh.devices.flat[0].platform
-            options = compiler_options(platform, self._tuning)
+            traced, platform = self.trace(*args), platform_of(self._mesh)
             with tracing_on(self._mesh, f"compiling for {self._what}"):
+                options = platform.compiler_options(self._tuning)
                 self._compiled = traced.lower().compile(options or None)
-            if platform == "cpu":
-                scratch = self._compiled.memory_analysis().temp_size_in_bytes
-                self.max_in_flight = min(1 + _QUEUED_BYTES // (scratch + 1), _MAX_IN_FLIGHT)
-                self.runs_alone = scratch > _ALONE_BYTES
+            self.max_in_flight, self.runs_alone = platform.queueing(self._compiled)
         return self._compiled
 
     def __call__(self, *args: Any) -> Any:

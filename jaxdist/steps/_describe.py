@@ -5,46 +5,42 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxdist.placement import Rows, count_table, raw
-from jaxdist.steps._choice import Steps
-from jaxdist.steps._loss_trace import Task
-from jaxdist.steps._named import split_buffers
-from jaxdist.steps.packing import MODEL, Placement, planned_again, under
+from jaxdist import data
+from jaxdist.data import BatchShapes
+from jaxdist.states import planned_again, split_buffers
+from jaxdist.steps._plan import Task, plan_step
+from jaxdist.steps.programs import Guard
 
 
 def named_step(
-    task: Task, steps: Steps, rows: Rows
+    task: Task, shapes: BatchShapes, sizes: tuple[int, ...]
 ) -> tuple[Callable[..., Any], dict[str, Any], Any]:
     """Returns `step(variables, batch)` with the shapes of its two arguments.
 
-    It computes and sends what the step of `steps` does, but takes each weight by itself, under the
+    It computes and sends what the planned step does, but takes each weight by itself, under the
     name that it has in a bundle. Where replicas keep their own copies, they start from equal ones.
     """
-    specs = task.layout.abstract()
-    layout = planned_again(task.setup, task.layout, pack=False)
-    unpacked = Steps(dataclasses.replace(task, layout=layout), rows, warn=lambda message: None)
-    step, size = unpacked.peek(rows, like=steps), layout.mesh.size
-    own, deal = layout.names(Placement.PER_REPLICA), step.deal(rows)
-    table: np.ndarray | None = deal.real_rows() if step.view == "whole" else count_table(deal)
+    layout = planned_again(task.options, task.layout, pack=False)
+    plan = plan_step(dataclasses.replace(task, layout=layout), shapes, sizes)
+    plan = dataclasses.replace(plan, carried=None)
+    split, table = plan.view.assign(shapes, layout.topology)
+    guard = np.full((layout.replicas,) * len(plan.report_spec), Guard.OFF, np.int32)
 
-    model = under(MODEL, specs)
-    labels = {MODEL + name: name for name in model}
-    labels |= {n: f"trainer/{n}" if n in model else n for n in specs if n not in labels}
+    model = task.layout.abstract.model
+    labels = {key: key.name for key in task.layout.entries if key.field == "model"}
+    others = (key for key in task.layout.entries if key not in labels)
+    labels |= {key: f"trainer/{key.label}" if key.label in model else key.label for key in others}
 
     def train_step(variables: Mapping[str, jax.Array], batch: Any) -> dict[str, Any]:
-        arrays = {name: raw(variables[label]) for name, label in labels.items()}
-        arrays |= {
-            name: jnp.broadcast_to(arrays[name], (layout.replicas, *arrays[name].shape))
-            for name in own
-        }
-        buffers = tuple(buffer.join(arrays, size) for buffer in layout.buffers)
-        report, buffers = step.fn(buffers, batch, table)
+        values = {key: variables[label] for key, label in labels.items()}
+        buffers = tuple(buffer.join_global(values) for buffer in layout.buffers)
+        marked = shapes.form.treedef.unflatten(jax.tree.leaves(batch))
+        report, buffers = plan.program(plan, buffers, marked, table, guard)
         new = split_buffers(layout, buffers)
-        state = {label: new[name] for name, label in labels.items()}
+        state = {label: new[key] for key, label in labels.items()}
         return {"metrics": report.metrics, "state": state}
 
-    variables = {label: specs[name] for name, label in labels.items()}
-    return train_step, variables, rows.abstract(deal.share * size)
+    variables = {label: layout.entries[key].abstract for key, label in labels.items()}
+    return train_step, variables, data.bare(shapes.form.abstract(split.share * layout.mesh.size))

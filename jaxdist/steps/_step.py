@@ -1,166 +1,121 @@
-"""What both programs offer: a step that can be called, traced and compiled."""
+"""Compiles a planned step, and calls it."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxdist.losses import Summary, Sums
-from jaxdist.placement import SPLIT, WHOLE, Call, Deal, Rows, numbers
-from jaxdist.steps._loss_trace import Task
-from jaxdist.steps.packing import MODEL, under
-
-Metrics = dict[str, jax.Array]
-Buckets = tuple[tuple[str, tuple[tuple[str, ...], float]], ...]  # The items of a `Ledger`.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Details:
-    """What a step tells besides its metrics. Reading an attribute waits for the step.
-
-    Under a local strategy it covers this process's replicas, as the metrics do.
-    """
-
-    _vector: jax.Array
-    _names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, figures: Mapping[str, Any], sums: Sums) -> "Details":
-        weights = {f"weight/{name}": s["weight"] for name, s in sums.items() if "weight" in s}
-        named = {**figures, **{name: w for name, w in weights.items() if not w.ndim}}
-        return cls(jnp.stack([jnp.asarray(x, jnp.float32) for x in named.values()]), tuple(named))
-
-    @functools.cached_property
-    def _values(self) -> dict[str, float]:
-        return dict(zip(self._names, numbers(self._vector), strict=True))
-
-    @property
-    def weights(self) -> dict[str, float]:
-        """The total weight behind the loss and each metric that is a mean."""
-        pairs = (name.partition("/") for name in self._names)
-        return {name: self._values[kind + slash + name] for kind, slash, name in pairs if slash}
-
-    @property
-    def gradient_norm(self) -> float:
-        return self._values["gradient_norm"]
-
-    @property
-    def learning_rate(self) -> float | None:
-        """The rate of this step, if the optimizer's state shows it."""
-        return self._values.get("learning_rate")
-
-    @property
-    def overflowed(self) -> bool:
-        """Whether this float16 step changed nothing, since its loss scale was too large."""
-        return bool(self._values.get("overflowed"))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """What a training step returns beside the state.
-
-    Under a local strategy the fields hold each replica's sums and figures instead.
-    """
-
-    metrics: Any
-    details: Any
-    buckets: Buckets = dataclasses.field(default=(), metadata={"static": True})
+from jaxdist import placement
+from jaxdist._memo import memoized
+from jaxdist.data import Batch, BatchShapes, RowSplit
+from jaxdist.losses import Sums
+from jaxdist.placement import SPLIT, Call
+from jaxdist.steps.programs import Details, Guard, StepPlan, StepReport
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """A program for batches of one kind.
+    """The program of a plan. It is compiled on first use."""
 
-    Attributes:
-        reason: Why this program was chosen.
-        fn: `fn(buffers, batch, table)` returns a `Report` and the new buffers. In an evaluation it
-            also takes the batch's number, and returns the sums of the loss and the metrics.
-        deal: Says which of a batch's rows go to which device.
-        table: Gives, for a deal, the array that tells `fn` which rows are real.
-        without_syncs: If there is one, it runs in place of `fn`, and a `Courier` does the rest.
-    """
+    plan: StepPlan
 
-    task: Task
-    view: Literal["whole", "per_replica"]
-    reason: str
-    summary: Summary
-    fn: Callable[..., Any]
-    deal: Callable[[Rows], Deal]
-    table: Callable[[Deal], Any]
-    without_syncs: Callable[..., Any] | None = None
+    def abstract_arguments(self, shapes: BatchShapes) -> tuple[Any, ...]:
+        """Returns the types of the program's arguments. It needs no real device."""
+        layout, view = self.plan.layout, self.plan.view
+        split, table = view.assign(shapes, layout.topology)
+        batch = shapes.form.abstract(split.share * layout.mesh.size, layout.topology.row_mesh)
+        if table is not None:
+            sharding = layout.topology.sharding(view.table_spec)
+            table = jax.ShapeDtypeStruct(table.shape, table.dtype, sharding=sharding)  # type: ignore[assignment]
+        return layout.abstract_buffers, batch, table, self._last_argument
 
+    @property
+    def _last_argument(self) -> jax.ShapeDtypeStruct:
+        layout, spec = self.plan.layout, self.plan.report_spec
+        shape = (layout.replicas,) * len(spec)
+        return jax.ShapeDtypeStruct(shape, np.int32, sharding=layout.topology.sharding(spec))
+
+    def _inputs(self, batch: Batch) -> tuple[Any, Any]:
+        split, table = self._assigned(batch.shapes)
+        return batch.place(split), table
+
+    @memoized
+    def _assigned(self, shapes: BatchShapes) -> tuple[RowSplit, jax.Array | None]:
+        view, topology = self.plan.view, self.plan.layout.topology
+        split, table = view.assign(shapes, topology)
+        sharding = topology.sharding(view.table_spec)
+        return split, None if table is None else placement.place(table, sharding)
+
+
+class EvaluationStep(Step):
     @functools.cached_property
     def call(self) -> Call:
-        return self._call(self.without_syncs or self.fn)
+        plan, whole = self.plan, self._last_argument.sharding
+        fn = functools.partial(plan.program, plan)
+        return Call("an evaluation step", plan.layout.mesh, fn, plan.tuning, out_shardings=whole)
 
-    def trace(self, *args: Any) -> Any:
-        """Returns JAX's `Traced` of `fn`, with all that a step sends."""
-        return (self._call(self.fn) if self.without_syncs else self.call).trace(*args)
+    def __call__(self, buffers: Sequence[jax.Array], batch: Batch, number: int) -> Sums:
+        return self.call(buffers, *self._inputs(batch), np.int32(number))
 
-    def _call(self, fn: Callable[..., Any]) -> Call:
-        setup, layout = self.task.setup, self.task.layout
-        tuning: Any = "buckets" if self.view == "per_replica" else "plain"
-        # State that is split only for speed is faster with XLA's merged all-reduce.
-        if under(MODEL, layout.partitions) or (layout.partitions and setup.shard_optimizer):
-            tuning = "sharded"
-        whole = layout.sharding(WHOLE)
-        if not self.task.training:
-            return Call("an evaluation step", layout.mesh, fn, tuning, out_shardings=whole)
-        by_device = NamedSharding(setup.row_mesh, SPLIT)
-        shardings = (by_device if setup.strategy.local else whole, layout.shardings)
+
+class TrainingStep(Step):
+    @functools.cached_property
+    def call(self) -> Call:
+        plan = self.plan
         return Call(
             "a training step",
-            layout.mesh,
-            fn,
-            tuning,
-            out_shardings=shardings,
-            donate_argnums=(0,) if setup.donate else (),
+            plan.layout.mesh,
+            functools.partial(plan.program, plan),
+            plan.tuning,
+            out_shardings=(self._last_argument.sharding, plan.layout.shardings),
+            donate_argnums=(0,) if plan.donates else (),
         )
 
-    def inputs(self, rows: Rows) -> tuple[Any, Any]:
-        deal = self.deal(rows)
-        return rows.place(deal), self.table(deal)
+    @functools.cached_property
+    def with_all_syncs(self) -> "TrainingStep":
+        """The step that also sends what this one leaves to `DelayedSyncs`."""
+        return (
+            TrainingStep(dataclasses.replace(self.plan, carried=None))
+            if self.plan.carried
+            else self
+        )
 
-    def abstract_arguments(self, buffers: Sequence[jax.Array], rows: Rows) -> tuple[Any, ...]:
-        """Returns the types that `fn` is called with. It moves no array."""
-        deal, pairs = self.deal(rows), zip(buffers, self.task.layout.shardings, strict=True)
-        state = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in pairs)
-        return state, rows.abstract(deal.share * rows.mesh.size, placed=True), self.table(deal)
+    @memoized
+    def _placed_guard(self, value: Guard) -> jax.Array:
+        like = self._last_argument
+        return placement.place(np.full(like.shape, value, like.dtype), like.sharding)
 
-    def train(self, buffers: Sequence[jax.Array], rows: Rows) -> tuple[Report, Any]:
-        """The report lies on this process alone, so that any use of it is local."""
-        buffers = self.task.layout.placed(buffers, self.task.setup.donate)
-        report, buffers = self.call(buffers, *self.inputs(rows))
-        is_multi_process = self.task.layout.mesh.is_multi_process
-        if self.task.setup.strategy.local:
-            report = self._finish(
-                jax.tree.map(self._own_rows, report) if is_multi_process else report
-            )
+    def __call__(
+        self, buffers: Sequence[jax.Array], batch: Batch, guard: Guard | jax.Array
+    ) -> tuple[StepReport, Any]:
+        """The metrics and details lie on this process alone, so that any use of them is local."""
+        layout = self.plan.layout
+        guard = self._placed_guard(guard) if isinstance(guard, Guard) else guard
+        buffers = layout.placed(buffers, self.plan.donates)
+        report, buffers = self.call(buffers, *self._inputs(batch), guard)
+        found, is_multi_process = (report.metrics, report.details), layout.mesh.is_multi_process
+        if self.plan.report_spec:
+            found = self._finish(jax.tree.map(self._own_rows, found) if is_multi_process else found)
         if is_multi_process:
-            report = jax.tree.map(lambda x: x.addressable_data(0), report)
-        return report, buffers
-
-    def evaluate(self, buffers: Sequence[jax.Array], rows: Rows, number: int) -> Sums:
-        return self.call(buffers, *self.inputs(rows), np.int32(number))
+            found = jax.tree.map(lambda x: x.addressable_data(0), found)
+        return StepReport(*found, report.guard), buffers
 
     @functools.cached_property
     def _finish(self) -> Call:
-        def finish(report: Report) -> Report:
-            sums = jax.tree.map(lambda x: x.sum(axis=0), report.metrics)
-            figures = jax.tree.map(lambda x: x.astype(jnp.float32).mean(axis=0), report.details)
-            return Report(self.summary.finish(sums), Details.of(figures, sums))
+        def finish(found: Any) -> Any:
+            sums = jax.tree.map(lambda x: x.sum(axis=0), found[0])
+            figures = jax.tree.map(lambda x: x.astype(jnp.float32).mean(axis=0), found[1])
+            return self.plan.view.traces[0].summary.finish(sums), Details.of(figures, sums)
 
-        return Call("the metrics", self.task.setup.row_mesh.local_mesh, finish)
+        return Call("the metrics", self.plan.layout.mesh.local_mesh, finish)
 
     def _own_rows(self, array: jax.Array) -> jax.Array:
-        shards = [shard.data for shard in array.addressable_shards]
-        sharding = NamedSharding(self.task.setup.row_mesh.local_mesh, SPLIT)
-        shape = (len(shards), *array.shape[1:])
+        layout, shards = self.plan.layout, [shard.data for shard in array.addressable_shards]
+        shape = (len(shards) // layout.topology.width, *array.shape[1:])
+        sharding = NamedSharding(layout.mesh.local_mesh, SPLIT)
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)

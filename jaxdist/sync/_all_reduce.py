@@ -57,6 +57,14 @@ class GradAllReduce(Strategy):
             }
             object.__setattr__(self, "sparse_rows", rows)
 
+    @property
+    def exact(self) -> bool:
+        return self.wire_dtype is None and not self.local
+
+    @property
+    def _is_plain_mean(self) -> bool:
+        return self.exact and self.bucket_bytes is None and self.sparse_rows is None
+
     def init(self, params: Arrays) -> StrategyState:
         tables = [name for name, param in params.items() if param.ndim and param.size]
         for name in self.sparse_rows or {}:
@@ -91,7 +99,7 @@ def _table_mean(
     name: str, grad: jax.Array, limit: int, overflowed: jax.Array, exchange: Exchange
 ) -> jax.Array:
     def sparse() -> jax.Array:
-        with exchange._ledger.bucket([name]):
+        with exchange._log.bucket([name]):
             return _wire.sparse_mean(grad, min(limit, len(grad)), exchange._axis)
 
     return exchange.when(overflowed, lambda: exchange.mean({name: grad})[0][name], sparse, rate=0)

@@ -72,6 +72,10 @@ class DiLoCo(Strategy):
             outer=self._outer,
         )
 
+    @property
+    def _delayed(self) -> Stream | None:
+        return self._stream if self.delay else None
+
     def _outer(self, sync: Any) -> optax.GradientTransformation:
         """The first moves are the largest by far, and momentum would repeat them many times."""
         if self.outer:

@@ -11,18 +11,16 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxdist._compat import tracing
+from jaxdist.platforms import Platform, platform_of
 from jaxdist.sync import _buckets, _settings, _wire
 from jaxdist.sync._axis import Axis
 
 Arrays = dict[str, jax.Array]
 T = TypeVar("T")
 
-# On a CPU, copying an array this large into a bucket costs more than a message of its own.
-_CPU_UNCOPIED_BYTES = 2**20
-
 
 @dataclasses.dataclass
-class Ledger:
+class BucketLog:
     """Notes, while a step is traced, what each bucket holds and how often it is sent."""
 
     buckets: dict[str, tuple[tuple[str, ...], float]] = dataclasses.field(default_factory=dict)
@@ -63,9 +61,10 @@ class Exchange:
     loss: jax.Array | None = None
     learning_rate: jax.Array | None = None
     _backward_order: Sequence[str] = ()
-    _ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    _log: BucketLog = dataclasses.field(default_factory=BucketLog)
     _mesh: Mesh | None = None  # As for `Axis`.
-    _has_courier: bool = False  # Whether delayed syncs are carried outside of the step.
+    _platform: Platform | None = None  # By default that of the default devices.
+    _syncs_outside: bool = False  # Whether delayed syncs are carried outside of the step.
     _leaves_sums: bool = False  # Whether the caller of the hook divides, and `mean` does not.
 
     @property
@@ -107,9 +106,9 @@ class Exchange:
         for names in self._plan(rider_means, 2**62):
             dtype = rider_means[names[0]].dtype
             hosts = [
-                passengers
-                for members, passengers in buckets
-                if members and not passengers
+                riding
+                for members, riding in buckets
+                if members and not riding
                 if arrays[members[0]].dtype == dtype or _narrows(arrays[members[0]], wire_dtype)
             ]
             if hosts:
@@ -117,9 +116,9 @@ class Exchange:
             else:
                 buckets.append(([], names))
 
-        for members, passengers in buckets:
-            load, extra = [arrays[n] for n in members], [rider_means[n] for n in passengers]
-            with self._ledger.bucket(members or passengers):
+        for members, riding in buckets:
+            load, extra = [arrays[n] for n in members], [rider_means[n] for n in riding]
+            with self._log.bucket(members or riding):
                 if load and _narrows(load[0], wire_dtype):
                     parts = [load, extra] if extra else [load]
                     dtypes = [wire_dtype, *(array.dtype for array in extra[:1])]
@@ -130,7 +129,7 @@ class Exchange:
                 else:
                     results = _wire.mean(load + extra, self._axis)
             means.update(zip(members, results, strict=False))
-            rider_means.update(zip(passengers, results[len(members) :], strict=True))
+            rider_means.update(zip(riding, results[len(members) :], strict=True))
         return means, rider_means
 
     def when(
@@ -156,7 +155,7 @@ class Exchange:
 
         def branch(fn: Callable[[], T], share: float) -> Callable[[], T]:
             def run() -> T:
-                with self._ledger.at_rate(share):
+                with self._log.at_rate(share):
                     result = fn()
                 return result if varying is None else jax.tree.map(self._retype, result, varying)
 
@@ -178,8 +177,8 @@ class Exchange:
         alone = [False] * len(names)
         if limits is None:
             limits = _buckets.DEFAULT_LIMIT
-            if jax.default_backend() == "cpu":
-                alone = [_buckets.nbytes(tensor) >= _CPU_UNCOPIED_BYTES for tensor in tensors]
+            platform = self._platform or platform_of(None)
+            alone = [_buckets.nbytes(tensor) >= platform.uncopied_bytes for tensor in tensors]
         groups = _buckets.assign_group_by_size(tensors, alone, limits, range(len(names)))
         # Within a bucket the caller's order holds: arrays that it keeps adjacent need no copy.
         return [sorted((names[i] for i in group), key=position.__getitem__) for group in groups]

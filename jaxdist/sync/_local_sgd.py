@@ -55,6 +55,10 @@ class LocalSGD(Strategy):
             warmup_steps=self.warmup_steps,
         )
 
+    @property
+    def _delayed(self) -> Stream | None:
+        return self._stream if self.delay else None
+
     def init(self, params: Arrays) -> StrategyState:
         return self._stream.init(params) if self._stream else StrategyState()
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import optax
@@ -10,6 +10,14 @@ import optax
 from jaxdist.sync import _wrap
 from jaxdist.sync._exchange import Arrays, Exchange
 from jaxdist.sync._state import HookResult, StrategyState
+from jaxdist.sync._stream import Stream
+
+# What a strategy may say of itself, the hooks that this is about, and what holds for other hooks.
+_CLAIMS: dict[str, tuple[tuple[str, ...], Any]] = {
+    "exact": (("reduce_gradients", "sync_parameters"), False),
+    "_is_plain_mean": (("reduce_gradients", "sync_parameters"), False),
+    "_delayed": (("sync_parameters",), None),
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -23,6 +31,9 @@ class Strategy:
     Attributes:
         local: False if `reduce_gradients` gives all replicas the same gradients, so that they
             share one model. True if each keeps its own model and optimizer state.
+        exact: Whether the hooks give what one device gives, so that the trainer may take a step
+            on the whole batch without them. A subclass that overrides a hook is not exact unless
+            it sets `exact = True`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -37,6 +48,28 @@ class Strategy:
     """
 
     local: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """What a class says of its hooks does not hold for those that a subclass puts there."""
+        super().__init_subclass__(**options)
+        for claim, (hooks, withdrawn) in _CLAIMS.items():
+            nearest = next(base for base in cls.__mro__ if vars(base).keys() & {claim, *hooks})
+            if claim not in vars(nearest):
+                setattr(cls, claim, withdrawn)
+
+    @property
+    def exact(self) -> bool:
+        return not self.local
+
+    @property
+    def _is_plain_mean(self) -> bool:
+        """Whether the hooks only call `Exchange.mean` on the gradients, with its defaults."""
+        return not self.local
+
+    @property
+    def _delayed(self) -> Stream | None:
+        """The sync, if it has a delay, so that the trainer can carry it while steps run."""
+        return None
 
     def __repr__(self) -> str:
         """Shows the settings that are not defaults. It is equal on all processes."""

@@ -11,15 +11,16 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxdist.sync import _fragments, _parcel, _wire
+from jaxdist.sync import _encoding, _fragments, _wire
+from jaxdist.sync._encoding import Encoding, Received
 from jaxdist.sync._exchange import Arrays, Exchange
-from jaxdist.sync._parcel import Parcel, Receipt
 from jaxdist.sync._state import HookResult, StrategyState
 
 # The one rider whose shape is known at `init`. So the state has room for it, and it can travel.
-TALLY = "weights of the loss since the last sync"
-TALLY_SIZE = 3
+WEIGHT_SUMS = "weights of the loss since the last sync"
+_WEIGHT_SUMS_SIZE = 3
 SENT = "sent"
+_SUMS_SENT = "tally"  # Checkpoints store the sums under way by this name.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,8 +49,8 @@ class Stream:
         own: dict[str, Any] = {}
         if self.delay:
             own[SENT] = {name: param.copy() for name, param in params.items()}
-            own["tally"] = jnp.zeros(TALLY_SIZE, jnp.float32)
-        if _parcel.has_scales(self.wire_dtype):
+            own[_SUMS_SENT] = jnp.zeros(_WEIGHT_SUMS_SIZE, jnp.float32)
+        if _encoding.has_scales(self.wire_dtype):
             own["error"] = {name: jnp.zeros_like(array) for name, array in anchor.items()}
         outer = outers if self.fragments > 1 else outers[0]
         return StrategyState({"anchor": anchor, "outer": outer}, own or None)
@@ -66,13 +67,13 @@ class Stream:
             (step - a, i) for a, i in ages if a <= self.delay and self.departs(i, step - a)
         )
 
-    def carries_tally(self, i: int) -> bool:
+    def sends_weight_sums(self, i: int) -> bool:
         return i == self.fragments - 1
 
     def sync(
         self, params: Arrays, riders: Arrays, state: StrategyState, exchange: Exchange
     ) -> HookResult:
-        """Does all that is due after a step, but what the trainer's courier does."""
+        """Does all that is due after a step, but what the trainer carries outside of it."""
 
         def when(due: jax.Array, fn: Callable[..., HookResult], rate: float) -> HookResult:
             now = params, riders, state
@@ -81,10 +82,10 @@ class Stream:
         step, rate, last = exchange.step, 1 / self.period, self.fragments - 1
         if self.warmup_steps:
             params, riders, state = when(step <= self.warmup_steps, self._sync_all, 0)
-        if self.delay and riders.keys() - {TALLY}:
+        if self.delay and riders.keys() - {WEIGHT_SUMS}:
             due = self.departs(last, step - self.delay)
             params, riders, state = when(due, _sync_statistics, rate)
-        for i in () if exchange._has_courier else range(self.fragments):
+        for i in () if exchange._syncs_outside else range(self.fragments):
             if self.delay:
                 leave = functools.partial(self._leave, i)
                 params, riders, state = when(self.departs(i, step), leave, rate)
@@ -96,15 +97,15 @@ class Stream:
         """Notes the weights of a fragment that leaves."""
         own, fragment = dict(state.per_replica), self._fragment(i, state)
         own[SENT] = fragment.put(own[SENT], fragment.take(params))
-        if self.carries_tally(i) and TALLY in riders:
-            own["tally"] = riders[TALLY].astype(jnp.float32)
+        if self.sends_weight_sums(i) and WEIGHT_SUMS in riders:
+            own[_SUMS_SENT] = riders[WEIGHT_SUMS].astype(jnp.float32)
         return StrategyState(state.shared, own)
 
-    def load(self, i: int, state: StrategyState, replicas: int) -> tuple[Parcel, list[jax.Array]]:
+    def load(self, i: int, state: StrategyState, replicas: int) -> tuple[Encoding, list[jax.Array]]:
         """Returns the arrays of a fragment that has departed, and how they are packed."""
         own = state.per_replica
-        tally = {TALLY: own["tally"]} if self.carries_tally(i) else {}
-        return self._parcel(self._moves(i, own[SENT], state), tally, replicas)
+        sums = {WEIGHT_SUMS: own[_SUMS_SENT]} if self.sends_weight_sums(i) else {}
+        return self._encoding_of(self._moves(i, own[SENT], state), sums, replicas)
 
     def arrive(
         self,
@@ -113,14 +114,14 @@ class Stream:
         riders: Arrays,
         state: StrategyState,
         exchange: Exchange,
-        receipt: Receipt,
+        got: Received,
     ) -> HookResult:
         """Takes the outer step for a fragment that was under way."""
-        parcel, _ = self.load(i, state, exchange.size)
+        encoding, _ = self.load(i, state, exchange.size)
         moves = self._moves(i, state.per_replica[SENT], state)
-        means, errors, tally = _opened(parcel, receipt, moves, exchange)
-        if tally and TALLY in riders:
-            riders = riders | {TALLY: tally[0].astype(riders[TALLY].dtype)}
+        means, errors, sums = _opened(encoding, got, moves, exchange)
+        if sums and WEIGHT_SUMS in riders:
+            riders = riders | {WEIGHT_SUMS: sums[0].astype(riders[WEIGHT_SUMS].dtype)}
         params, state = self._outer_step(i, params, state, means, errors, exchange.step)
         return params, riders, state
 
@@ -135,15 +136,17 @@ class Stream:
         take = self._fragment(i, state).take
         anchor = take(state.shared["anchor"])
         moves = {name: anchor[name] - _wire.widen(x) for name, x in take(weights).items()}
-        if _parcel.has_scales(self.wire_dtype):
+        if _encoding.has_scales(self.wire_dtype):
             errors = take(state.per_replica["error"])
             moves = {name: move + errors[name] for name, move in moves.items()}
         return moves
 
-    def _parcel(self, moves: Arrays, exact: Arrays, replicas: int) -> tuple[Parcel, list[Any]]:
+    def _encoding_of(
+        self, moves: Arrays, exact: Arrays, replicas: int
+    ) -> tuple[Encoding, list[Any]]:
         rounded, others = ([x for x in named.values() if x.size] for named in (moves, exact))
         wires = [self.wire_dtype] * len(rounded) + [None] * len(others)
-        return Parcel.of(rounded + others, wires, replicas), rounded + others
+        return Encoding.of(rounded + others, wires, replicas), rounded + others
 
     def _leave(
         self, i: int, params: Arrays, riders: Arrays, state: StrategyState, _: Exchange
@@ -157,13 +160,13 @@ class Stream:
         moves = self._moves(i, state.per_replica[SENT] if self.delay else params, state)
         has_peers = exchange.size > 1 and any(move.size for move in moves.values())
         if self.delay and has_peers:
-            receipt = _send(*self.load(i, state, exchange.size), list(moves), exchange)
-            return self.arrive(i, params, riders, state, exchange, receipt)
-        along = riders if self.carries_tally(i) and not self.delay else {}
-        if has_peers and _parcel.has_scales(self.wire_dtype):
-            parcel, arrays = self._parcel(moves, along, exchange.size)
-            receipt = _send(parcel, arrays, list(moves), exchange)
-            means, errors, exact = _opened(parcel, receipt, moves, exchange)
+            got = _send(*self.load(i, state, exchange.size), list(moves), exchange)
+            return self.arrive(i, params, riders, state, exchange, got)
+        along = riders if self.sends_weight_sums(i) and not self.delay else {}
+        if has_peers and _encoding.has_scales(self.wire_dtype):
+            encoding, arrays = self._encoding_of(moves, along, exchange.size)
+            got = _send(encoding, arrays, list(moves), exchange)
+            means, errors, exact = _opened(encoding, got, moves, exchange)
             along = dict(zip((name for name in along if along[name].size), exact, strict=True))
         else:
             wire_dtype = self.wire_dtype if has_peers else None
@@ -204,24 +207,24 @@ class Stream:
 def _sync_statistics(
     params: Arrays, riders: Arrays, state: StrategyState, exchange: Exchange
 ) -> HookResult:
-    _, means = exchange.mean({}, {name: x for name, x in riders.items() if name != TALLY})
+    _, means = exchange.mean({}, {name: x for name, x in riders.items() if name != WEIGHT_SUMS})
     return params, riders | means, state
 
 
-def _send(parcel: Parcel, arrays: list[Any], names: list[str], exchange: Exchange) -> Receipt:
-    with exchange._ledger.bucket(names):
-        sent = parcel.pack(arrays)
-        row, lost = parcel.average(exchange._axis.all_to_all(sent))
-        return Receipt(sent, exchange._axis.gather(row), lost)
+def _send(encoding: Encoding, arrays: list[Any], names: list[str], exchange: Exchange) -> Received:
+    with exchange._log.bucket(names):
+        sent = encoding.pack(arrays)
+        row, lost = encoding.average(exchange._axis.all_to_all(sent))
+        return Received(sent, exchange._axis.gather(row), lost)
 
 
 def _opened(
-    parcel: Parcel, receipt: Receipt, moves: Mapping[str, jax.Array], exchange: Exchange
+    encoding: Encoding, got: Received, moves: Mapping[str, jax.Array], exchange: Exchange
 ) -> tuple[Arrays, Arrays, list[jax.Array]]:
     """Returns the mean moves, what rounding kept back of this replica's, and the other means."""
     names = [name for name, move in moves.items() if move.size]
-    means = parcel.means(receipt)
-    counted = parcel.counted(receipt, lax.axis_index(exchange.axis_name))
+    means = encoding.means(got)
+    counted = encoding.counted(got, lax.axis_index(exchange.axis_name))
     errors = {name: jnp.zeros_like(move) for name, move in moves.items() if counted}
     errors |= {names[place]: moves[names[place]] - array for place, array in counted.items()}
     return {**moves, **dict(zip(names, means, strict=False))}, errors, means[len(names) :]

@@ -3,6 +3,7 @@
 from jaxdist.training._checks import Findings, check_drift, check_equivalence
 from jaxdist.training._choosing import choose_strategy, weigh_strategies
 from jaxdist.training._explanation import Explanation, Memory
+from jaxdist.training._guard import GuardedSteps as GuardedSteps
 from jaxdist.training._traffic import Bucket, Traffic
 from jaxdist.training._trainer import DataParallel
 

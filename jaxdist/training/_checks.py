@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist import _names, placement, steps
-from jaxdist.placement import Rows, is_key
-from jaxdist.steps import MODEL, TrainState, per_replica_names
+from jaxdist import _names, states
+from jaxdist.states import Placement, TrainState
 from jaxdist.training._trainer import DataParallel
 
 _RANDOM = (
@@ -75,29 +73,30 @@ def check_equivalence(
         >>> list(check_equivalence(apart, 1.0, batch).differences)
         ['value']
     """
-    setup = trainer._setup
+    options = trainer._options
+    topology = options.topology
 
     def probe(**settings: Any) -> DataParallel:
-        kept = {"trainable": setup.trainable, "compute_dtype": setup.compute_dtype}
-        return DataParallel(setup.loss_fn, optax.sgd(1.0), **kept, **settings)
+        kept = {
+            name: getattr(options, name) for name in ("trainable", "compute_dtype", "axis_name")
+        }
+        return DataParallel(options.loss_fn, optax.sgd(1.0), **kept, **settings)
 
     # Where a process is one replica, one of its devices stands for it.
-    replicas = list(setup.mesh.devices[:, 0]) if setup.has_wide_replicas else setup.replicas
+    replicas = list(topology.mesh.devices.flat[:: topology.width])
     many = probe(
-        replicas=None if setup.given_mesh else replicas,
-        mesh=setup.given_mesh,
-        batch_axes=setup.given_batch_axes,
-        shard_weights=False if setup.has_wide_replicas else setup.shard_weights,
-        micro_batches=setup.micro_batches,
-        batch_view=setup.batch_view if setup.is_exact else "per_replica",
+        replicas=None if options.mesh else replicas,
+        mesh=options.mesh,
+        batch_axes=options.batch_axes,
+        shard_weights=options.shard_weights if options.strategy.exact else False,
+        micro_batches=options.micro_batches,
+        batch_view=options.batch_view if options.strategy.exact else "per_replica",
     )
-    one = probe(replicas=setup.replicas.local_devices[:1], batch_view="whole")
+    one = probe(replicas=options.replicas.local_devices[:1], batch_view="whole")
     state = many.init(model)
     model = many.model(state, gather=True)  # Rank 0's.
-    batch = Rows(batch, setup.row_mesh).batch
-    batch = jax.tree.map(lambda x: x if is_key(x) else placement.fetch(x, setup.mesh), batch)
-    rows = Rows(batch, many._setup.row_mesh)
-    step = many._steps(state, rows).peek(rows)
+    batch = trainer.checked(batch).on_host()
+    plan = many._plan(state, many.checked(batch).shapes)
 
     def stepped(trainer: DataParallel, state: TrainState) -> dict[str, np.ndarray]:
         overflowed = True
@@ -110,10 +109,10 @@ def check_equivalence(
     expected, found = stepped(one, one.init(model)), stepped(many, state)
     differences = _differences(_floats(model), expected, found, tolerance)
     causes = [_RANDOM] * is_random
-    if "mix rows" in step.reason:
-        causes += [f"{step.reason}."] * (step.view == "per_replica")
-        causes += [_MICRO_BATCHES] * (setup.micro_batches > 1)
-    subject = f"{setup.replica_count} replicas and one device"
+    if plan.cause.mixing:
+        causes += [f"{plan.cause.reason}."] * (plan.view.name == "per_replica")
+        causes += [_MICRO_BATCHES] * (options.micro_batches > 1)
+    subject = f"{topology.replicas} replicas and one device"
     return Findings(subject, differences, tuple(causes or [_ROUNDING]) if differences else ())
 
 
@@ -157,13 +156,12 @@ def check_drift(state: TrainState) -> Findings:
         The 2 replicas agree.
     """
     differences = {
-        name.removeprefix(MODEL): f"replica{'s' * (len(others) > 1)} "
-        f"{', '.join(map(str, others))} against replica 0"
-        for name, others in steps.differing(state).items()
+        name: f"replica{'s' * (len(others) > 1)} {', '.join(map(str, others))} against replica 0"
+        for name, others in states.differing(state).items()
     }
     cause = (
         "The strategy is local, and the replicas have stepped since the last sync."
-        if any(name.startswith(MODEL) for name in per_replica_names(state))
+        if any(key.field == "model" for key in state._layout.keys(Placement.PER_REPLICA))
         else "A strategy returned gradients or shared state that it had not averaged, the "
         "processes' optimizers differ, or a device is faulty."
     )

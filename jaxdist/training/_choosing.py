@@ -13,8 +13,8 @@ import jax
 import optax
 
 from jaxdist import cluster
-from jaxdist.placement import fetch, is_key, map_rows
-from jaxdist.steps import MODEL, LossFn
+from jaxdist.data import map_rows
+from jaxdist.options import LossFn
 from jaxdist.sync import DiLoCo, GradAllReduce, LocalSGD, Strategy
 from jaxdist.training import _link
 from jaxdist.training._link import Link
@@ -189,13 +189,12 @@ def _time_step(
     trainer: DataParallel, model: Any, batch: Any, options: dict[str, Any]
 ) -> tuple[float, int, int]:
     """Trains on this process alone, on its share of the rows. Also returns the weights' sizes."""
-    setup, devices = trainer._setup, trainer.replicas.local_devices
-    own = {"replicas": devices} if setup.given_mesh is None else {"mesh": setup.mesh.local_mesh}
-    alone = DataParallel(setup.loss_fn, setup.optimizer, **options | own)
-    rows = trainer._rows(batch)
-    share = rows.least_share() * len(devices)
-    on_host = jax.tree.map(lambda x: x if is_key(x) else fetch(x, rows.mesh), rows.batch)
-    state, batch = alone.init(model), map_rows(lambda x: x[:share], on_host)
+    given, devices = trainer._options, trainer.replicas.local_devices
+    own = {"replicas": devices} if given.mesh is None else {"mesh": given.topology.mesh.local_mesh}
+    alone = DataParallel(given.loss_fn, given.optimizer, **options | own)
+    rows = trainer._checked_with_rows(batch)
+    share = rows.shapes.least_share() * len(devices)
+    state, batch = alone.init(model), map_rows(lambda x: x[:share], rows.on_host())
     times: list[float] = []
     with cluster.busy("timing a step"):
         state = jax.block_until_ready(alone.step(state, batch)[0])
@@ -205,6 +204,6 @@ def _time_step(
             start = time.perf_counter()
             state = jax.block_until_ready(alone.step(state, batch)[0])
             times.append(time.perf_counter() - start)
-    entries = [state._layout.entries[MODEL + name] for name in state._layout.trained]
+    entries = [state._layout.abstract.model[name] for name in state._layout.trained]
     nbytes = sum(entry.size * entry.dtype.itemsize for entry in entries)
     return statistics.median(times), sum(entry.size for entry in entries), nbytes

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
-from jaxdist.placement import Rows
-from jaxdist.steps import Step, TrainState
+from jaxdist.data import BatchShapes
+from jaxdist.options import Options
+from jaxdist.steps import TrainingStep
 from jaxdist.training import _traffic
 from jaxdist.training._traffic import Traffic, in_units
 
@@ -53,36 +53,35 @@ class Explanation:
         )
 
 
-def _memory(step: Step, buffers: Sequence[jax.Array]) -> Memory:
-    pairs = zip(buffers, step.task.layout.shardings, strict=True)
-    state = sum(math.prod(s.shard_shape(x.shape)) * x.dtype.itemsize for x, s in pairs)
+def _memory(step: TrainingStep) -> Memory:
+    buffers: Any = step.plan.layout.abstract_buffers
+    state = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in buffers)
     return Memory(state, step.call.compile().memory_analysis().temp_size_in_bytes)
 
 
-def explain(step: Step, buffers: Sequence[jax.Array], rows: Rows) -> Explanation:
-    step.call.compile(*step.abstract_arguments(buffers, rows))
-    traffic = _traffic.measure(step, buffers, rows)
-    return Explanation(step.view, step.reason, _memory(step, buffers), traffic)
+def explain(step: TrainingStep, shapes: BatchShapes, reason: str) -> Explanation:
+    step.call.compile(*step.abstract_arguments(shapes))
+    view: Any = step.plan.view.name
+    return Explanation(view, reason, _memory(step), _traffic.measure(step, shapes))
 
 
-def raise_if_out_of_memory(error: Exception, step: Step, state: TrainState) -> None:
+def raise_if_out_of_memory(error: Exception, step: TrainingStep, options: Options) -> None:
     """Raises the error again with the step's sizes, and with the options that would help."""
     if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
         return
-    setup = step.task.setup
     try:
-        needs = f"Each device needs {_memory(step, state._buffers)}."
+        needs = f"Each device needs {_memory(step)}."
     except jax.errors.JaxRuntimeError:  # It was the compiler that ran out.
         needs = ""
-    options = {
+    remedies = {
         "shard_weights=True divides the state and the gradients among the devices": (
-            not setup.shard_weights and setup.is_exact and setup.mesh.size > 1
+            not options.shard_weights and options.strategy.exact and options.replicas.size > 1
         ),
         "more micro_batches or jax.checkpoint on each layer leave fewer activations": True,
-        "compute_dtype='bfloat16' halves them": setup.compute_dtype is None,
-        "donate=True saves a second copy of the state": not setup.donate,
+        "compute_dtype='bfloat16' halves them": options.compute_dtype is None,
+        "donate=True saves a second copy of the state": not options.donate,
     }
-    advice = "; ".join(option for option, helps in options.items() if helps)
+    advice = "; ".join(option for option, helps in remedies.items() if helps)
     raise type(error)(
         f"{error}\n\nA step ran out of memory. {needs} To need less: {advice}."
     ) from None

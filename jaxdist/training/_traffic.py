@@ -3,17 +3,16 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from jaxdist import jaxprs
 from jaxdist._compat import hlo
-from jaxdist.placement import Rows
-from jaxdist.steps import Step
+from jaxdist.data import BatchShapes
+from jaxdist.placement import Topology
+from jaxdist.steps import TrainingStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,18 +87,18 @@ def _sent(kind: str, nbytes: float, devices: int) -> float:
     return nbytes * shares.get(kind, others)
 
 
-def measure(step: Step, buffers: Sequence[jax.Array], rows: Rows) -> Traffic:
-    setup, args = step.task.setup, step.abstract_arguments(buffers, rows)
+def measure(step: TrainingStep, shapes: BatchShapes) -> Traffic:
+    topology, args = step.plan.layout.topology, step.abstract_arguments(shapes)
     buckets: Iterable[Bucket] = ()
-    if setup.mesh.size > 1 and step.view == "whole":
-        found = hlo.collectives(step.call.compile(*args).as_text(), setup.mesh.size)
+    if topology.mesh.size > 1 and step.plan.view.name == "whole":
+        found = hlo.collectives(step.call.compile(*args).as_text(), topology.mesh.size)
         buckets = (Bucket((), (c.kind,), _sent(*c[:3]), c.times) for c in found)
-    elif setup.replica_count > 1:
-        buckets = _traced_buckets(step.trace(*args), setup.mesh, setup.replica_count)
-    return Traffic(repr(setup.strategy), setup.replica_count, tuple(buckets))
+    elif topology.replicas > 1:
+        buckets = _traced_buckets(step.with_all_syncs.call.trace(*args), topology)
+    return Traffic(repr(step.plan.strategy), topology.replicas, tuple(buckets))
 
 
-def _traced_buckets(traced: Any, mesh: Mesh, replicas: int) -> Iterable[Bucket]:
+def _traced_buckets(traced: Any, topology: Topology) -> Iterable[Bucket]:
     """Reads the collectives that the per-replica program spells out."""
     noted = dict(traced.out_info[0].buckets)
     buckets: dict[Any, Bucket] = {}
@@ -107,8 +106,8 @@ def _traced_buckets(traced: Any, mesh: Mesh, replicas: int) -> Iterable[Bucket]:
         key: Any = next((scope for scope in scopes if scope in noted), i)
         names, rate = noted.get(key, ((), 1.0))
         known = buckets.get(key, Bucket(names, (), 0, rate * times))
-        is_widened = mesh.devices.flat[0].platform == "cpu" and operand.dtype == jnp.bfloat16
+        is_widened = topology.platform.widens_bfloat16 and operand.dtype == jnp.bfloat16
         nbytes = operand.size * (4 if is_widened else operand.dtype.itemsize)
-        total = known.nbytes + _sent(kind, nbytes * mesh.size / replicas, replicas)
+        total = known.nbytes + _sent(kind, nbytes * topology.width, topology.replicas)
         buckets[key] = Bucket(names, (*known.collectives, kind), total, known.rate)
     return buckets.values()

@@ -2,39 +2,29 @@
 
 import collections
 import functools
+import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxdist import _names, cluster, placement, steps
-from jaxdist.placement import LocalBatch, Rows
-from jaxdist.program import Program, module_scopes
-from jaxdist.replicas import Replicas
-from jaxdist.steps import (
-    MODEL,
-    OPTIMIZER,
-    Details,
-    Layout,
-    LossFn,
-    Metrics,
-    Setup,
-    Step,
-    Steps,
-    Task,
-    TrainState,
-    live_buffers,
-    placed_buffers,
-    under,
-)
+from jaxdist import _names, cluster, data, placement, states, steps
+from jaxdist.data import Batch, BatchShapes, LocalBatch
+from jaxdist.options import LossFn, Options, require_loss_fn
+from jaxdist.replicas import REPLICA_AXIS, Replicas
+from jaxdist.states import Layout, TrainState, live_buffers, placed_buffers
+from jaxdist.steps import Details, Guard, Metrics, StepPlan, Task
 from jaxdist.sync import GradAllReduce, Strategy
 from jaxdist.training import _evaluation, _explanation, _traffic
 from jaxdist.training._explanation import Explanation
 from jaxdist.training._traffic import Traffic
+
+if TYPE_CHECKING:
+    from jaxdist.program import Program
 
 _STEPS_BETWEEN_COMPARISONS = 1000  # Of the processes' batches. Each save compares them too.
 
@@ -69,8 +59,10 @@ class DataParallel:
             each process's devices then form one replica.
         mesh: Your own mesh, in place of `replicas`. Shardings and flax annotations on it are kept.
         batch_axes: The axes of `mesh` that split the rows. By default the first.
-        compute_dtype: The type that the weights have in `loss_fn`, such as "bfloat16". The stored
-            weights keep theirs. With "float16" the loss is scaled, and overflows are skipped.
+        compute_dtype: The type that the weights have in `loss_fn`, such as "bfloat16", and in which
+            products with them run. Trained weights are updated in 32 bits. With "float16" the loss
+            is scaled, and overflows are skipped.
+        axis_name: A second name for `REPLICA_AXIS`, for a model that was written for `pmap`.
 
     Examples:
         >>> def loss_fn(model, batch, key):
@@ -98,12 +90,13 @@ class DataParallel:
         mesh: Mesh | None = None,
         batch_axes: str | Sequence[str] | None = None,
         compute_dtype: Any = None,
+        axis_name: str = REPLICA_AXIS,
     ) -> None:
         if isinstance(mesh, Mesh):
             if replicas is not None:
                 raise ValueError("Both mesh and replicas name the devices. Pass only one.")
             replicas = list(mesh.devices.flat)
-        self._setup = Setup(
+        self._options = Options(
             loss_fn=loss_fn,
             optimizer=optimizer,
             strategy=GradAllReduce() if strategy is None else strategy,
@@ -114,41 +107,41 @@ class DataParallel:
             donate=donate,
             batch_view=batch_view,
             shard_weights=shard_weights,
-            given_mesh=mesh,
-            given_batch_axes=batch_axes,
+            mesh=mesh,
+            batch_axes=batch_axes,
             compute_dtype=compute_dtype,
+            axis_name=axis_name,
         )
-        self._layouts: dict[Layout, Layout] = {}
-        self._training: dict[Hashable, Steps] = {}
-        # The programs of each function given to `evaluate` or `predict`, which may be a new lambda.
-        self._by_function: Callable[[Any], dict[Hashable, Any]] = functools.lru_cache(32)(
-            lambda fn: {}
+        self._tasks: dict[Layout, Task] = {}
+        # A function given to `evaluate` or `predict` may be a new lambda each time.
+        self._evaluation_task = functools.lru_cache(32)(
+            functools.partial(Task, self._options, training=False)
         )
-        self._courier = functools.cache(functools.partial(steps.Courier, self._setup))
+        self._compared: set[tuple[str, BatchShapes]] = set()
         self._in_flight: collections.deque[jax.Array] = collections.deque()
-        self._spare_rows: list[Rows] = []
+        self._spare_rows: list[Batch] = []
         self._has_warned = False
 
     @property
     def strategy(self) -> Strategy:
         """How the replicas agree."""
-        return self._setup.strategy
+        return self._options.strategy
 
     @property
     def replicas(self) -> Replicas:
         """The devices, and their mesh."""
-        return self._setup.replicas
+        return self._options.replicas
 
     @property
     def donate(self) -> bool:
         """Whether `step` reuses the memory of the state that it is given."""
-        return self._setup.donate
+        return self._options.donate
 
     def __repr__(self) -> str:
-        setup = self._setup
+        options = self._options
         return (
-            f"DataParallel({setup.strategy}, replicas={setup.replicas.size}, "
-            f"micro_batches={setup.micro_batches}, shard_optimizer={setup.shard_optimizer})"
+            f"DataParallel({options.strategy}, replicas={options.replicas.size}, "
+            f"micro_batches={options.micro_batches}, shard_optimizer={options.shard_optimizer})"
         )
 
     def init(self, model: Any, seed: int = 0) -> TrainState:
@@ -160,16 +153,17 @@ class DataParallel:
                 returns one of those: the model is then built in place on its devices.
             seed: Decides the keys that `loss_fn` gets.
         """
-        state = steps.initial_state(self._setup, model, seed)
-        return TrainState(self._layouts.setdefault(state._layout, state._layout), state._buffers, 0)
+        state = states.initial_state(self._options, model, seed)
+        task = self._tasks.setdefault(state._layout, Task(self._options, state._layout))
+        return TrainState(task.layout, state._buffers, 0, {})
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """Takes one step. It returns before the devices have finished.
 
         Args:
             state: Unless `donate` is False, it cannot be used afterwards.
-            batch: A pytree or `Mapping` of arrays with one leading size, and of scalars. It is the
-                same on every process, or the result of `local_batch`.
+            batch: A pytree or `Mapping` of arrays with one leading size, of scalars and of
+                `unsplit` parts. It is the same on every process, or the result of `local_batch`.
 
         Returns:
             The new state, and "loss" and the other metrics as scalar arrays.
@@ -179,36 +173,15 @@ class DataParallel:
     def detailed_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Details]:
         """Does what `step` does, and also returns the details that `fit` logs.
 
-        Those have the attributes `gradient_norm`, `learning_rate`, `overflowed` and `weights`.
+        Those have the attributes `gradient_norm`, `learning_rate`, `overflowed`, `loss_scale` and
+        `weights`.
         """
-        buffers, rows, number = live_buffers(state), self._rows(batch), state.step + 1
-        known = self._steps(state, rows)
-        step = known.take(rows)
-        checksum = rows.checksum(state._checksum) if rows.mesh.is_multi_process else 0
-        try:
-            if step.call.runs_alone:
-                self._wait(leave=0)
-            report, buffers = step.train(buffers, rows)
-            new = TrainState(known.task.layout, buffers, number, checksum)
-            if step.without_syncs:
-                new = self._courier(step.task.layout).serve(state, new)
-            self._in_flight.append(report.metrics["loss"])
-            self._wait(leave=step.call.max_in_flight)
-        except jax.errors.JaxRuntimeError as error:
-            _explanation.raise_if_out_of_memory(error, step, state)
-            raise
-        if checksum and number % _STEPS_BETWEEN_COMPARISONS == 0:
-            cluster.require_same("the steps so far", steps.history(new))
-        return new, report.metrics, report.details
+        return self._step(state, batch, Guard.OFF)[:3]
 
     def prepare(self, state: TrainState, batch: Any) -> None:
-        """Registers this batch size. Later, smaller batches are padded to it where that is exact.
-
-        Padding decides rounding and random draws. So a resumed run whose first batch may be a
-        short one calls this with a full batch. Every process calls it.
-        """
-        rows = self._rows(batch)
-        self._steps(state, rows).take(rows)
+        """Compiles the step for this batch now, and not at its first use. It changes no result."""
+        step, shapes = self._planned(state, self._checked_with_rows(batch))
+        step.call.compile(*step.abstract_arguments(shapes))
 
     def evaluate(
         self, state: TrainState, batches: Iterable[Any], loss_fn: LossFn | None = None
@@ -223,17 +196,10 @@ class DataParallel:
             batches: Batches as for `step`. Processes may have unequally many local batches.
             loss_fn: By default the trainer's. Each new function is compiled anew.
         """
-        steps.require_loss_fn(loss_fn or self._setup.loss_fn)
+        require_loss_fn(loss_fn or self._options.loss_fn)
         state = self._mean_model(state)
-        task = Task(self._setup, self._own_layout(state), training=False, loss_fn=loss_fn)
-        known = self._by_function(loss_fn)
-
-        def step_for(rows: Rows) -> Step:
-            if (key := (task.layout, rows.signature)) not in known:
-                known[key] = Steps(task, rows)
-            return known[key].take(rows)
-
-        return _evaluation.evaluate(step_for, placed_buffers(state), self._all_rows(batches))
+        task = self._evaluation_task(self._task(state).layout, fn=loss_fn)
+        return _evaluation.evaluate(task, placed_buffers(state), self._all_checked(batches))
 
     def predict(
         self, state: TrainState, batches: Iterable[Any], fn: Callable[[Any, Any], Any]
@@ -246,14 +212,13 @@ class DataParallel:
             fn: Returns an array with the rows on its first axis, or a pytree of such.
         """
         state = self._mean_model(state)
-        task = Task(self._setup, self._own_layout(state), training=False)
-        known, buffers = self._by_function(fn), placed_buffers(state)
-        return _evaluation.predict(task, fn, known, buffers, self._all_rows(batches))
+        task = self._evaluation_task(self._task(state).layout, fn=fn)
+        return _evaluation.predict(task, placed_buffers(state), self._all_checked(batches))
 
     def synchronize(self, state: TrainState) -> TrainState:
         """Gives every replica the mean model. Only under a local strategy do they differ."""
         live_buffers(state)
-        return steps.averaged(state, for_training=True) if self.strategy.local else state
+        return states.averaged(state, for_training=True) if self.strategy.local else state
 
     def model(self, state: TrainState, gather: bool = False) -> Any:
         """Returns a copy of the model, of the kind that `init` was given.
@@ -264,29 +229,27 @@ class DataParallel:
             gather: If True, which every process must pass, all weights come whole to the host,
                 and under a local strategy they are the mean of all replicas.
         """
-        arrays = steps.read(self._mean_model(state) if gather else state, MODEL, gather)
-        return state._layout.skeleton.merge(under(MODEL, arrays))
+        arrays = states.read(self._mean_model(state) if gather else state, "model", gather)
+        return state._layout.skeleton.merge(arrays)
 
     def with_model(self, state: TrainState, model: Any) -> TrainState:
         """Returns a copy of the state with rank 0's `model`, and the same optimizer state and step.
 
         The model must have the arrays, shapes and types of the one that `init` was given.
         """
-        return steps.with_model(self._setup, state, model)
+        return states.with_model(self._options, state, model)
 
     def optimizer_state(self, state: TrainState, gather: bool = False) -> optax.OptState:
         """Returns a copy of the optimizer's state, as `model` does of the model.
 
         With `shard_optimizer`, every process must call it.
         """
-        arrays, layout = steps.read(state, OPTIMIZER, gather), state._layout
-        specs = under(MODEL, layout.abstract())
-        params = layout.skeleton.param_tree({name: specs[name] for name in layout.trained})
-        return _names.refill(jax.eval_shape(self._setup.optimizer.init, params), arrays, OPTIMIZER)
+        arrays = states.read(state, "optimizer", gather)
+        return _names.refill(self._task(state).layout.update.state, arrays)
 
-    def checked(self, batch: Any) -> Rows:
+    def checked(self, batch: Any) -> Batch:
         """Checks a global batch and copies it now, and not when the result is given to `step`."""
-        return batch if isinstance(batch, Rows) else Rows(batch, self._setup.row_mesh)
+        return batch if isinstance(batch, Batch) else Batch(batch, self._options.topology.row_mesh)
 
     def local_batch(self, rows: Any) -> LocalBatch:
         """Wraps rows that only this process has. Processes may have unequally many.
@@ -297,9 +260,9 @@ class DataParallel:
         Returns:
             A batch for `step` or `evaluate`. It is false once every process has run out.
         """
-        return LocalBatch(rows, self._setup.row_mesh, self._spare_rows)
+        return LocalBatch(rows, self._options.topology.row_mesh, self._spare_rows)
 
-    def local_batches(self, batches: Any) -> placement.LocalBatches:
+    def local_batches(self, batches: Any) -> data.LocalBatches:
         """Wraps the batches that this process reads for itself, for `fit`, `evaluate` or a loop.
 
         The result ends once every process has run out.
@@ -307,35 +270,66 @@ class DataParallel:
         Args:
             batches: An iterable of pytrees, each as for `local_batch`.
         """
-        return placement.LocalBatches(batches, self.local_batch)
+        return data.LocalBatches(batches, self.local_batch)
 
     def prefetch(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields the batches, and starts moving each to the devices a step ahead."""
-        return placement.prefetch(batches, self._setup.row_mesh, self._setup.micro_batches)
+        return data.prefetch(batches, self._options.topology.row_mesh, self._options.micro_batches)
 
     def explain(self, state: TrainState, batch: Any) -> Explanation:
         """Says which program a step on this batch uses and why, and its memory and traffic.
 
         It compiles the step, but does not take it.
         """
-        rows = self._rows(batch)
-        return _explanation.explain(self._steps(state, rows).peek(rows), live_buffers(state), rows)
+        step, shapes = self._planned(state, self._checked_with_rows(batch))
+        return _explanation.explain(step, shapes, self._plan(state, shapes).cause.reason)
 
     def traffic(self, state: TrainState, batch: Any) -> Traffic:
         """Reports what a step sends: its buckets, and its messages and bytes on average."""
-        rows = self._rows(batch)
-        return _traffic.measure(self._steps(state, rows).peek(rows), live_buffers(state), rows)
+        return _traffic.measure(*self._planned(state, self._checked_with_rows(batch)))
 
-    def program(self, state: TrainState, batch: Any) -> Program:
+    def program(self, state: TrainState, batch: Any) -> "Program":
         """Returns the step as a program. Its weights have the names that they have in a bundle."""
+        from jaxdist.program import Program, module_scopes  # Training needs none of it.
+
         step, variables, spec = self._named_step(state, batch, scopes=module_scopes)
         return Program.trace(step, spec, variables=variables)
 
     def jaxpr(self, state: TrainState, batch: Any) -> Any:
         """Returns the jaxpr of the step that `program` shows."""
         step, variables, spec = self._named_step(state, batch)
-        with placement.tracing_on(self._setup.mesh, "tracing a training step"):
+        with placement.tracing_on(self._options.topology.mesh, "tracing a training step"):
             return jax.make_jaxpr(step)(variables, spec)
+
+    def _step(
+        self, state: TrainState, batch: Any, guard: Guard | jax.Array
+    ) -> tuple[TrainState, Metrics, Details, jax.Array]:
+        """Also returns the guard for the next step."""
+        buffers, checked = live_buffers(state), self._checked_with_rows(batch)
+        number = state.step + 1
+        self._compare_once("training", checked)
+        task, shapes, form = self._task(state), checked.shapes, checked.shapes.form.name
+        step, warning, sizes = steps.next_step(task, shapes, state._sizes.get(form, ()))
+        if warning and not self._has_warned:
+            self._has_warned = True
+            _warn(warning)
+        checksum = checked.checksum(state._checksum) if checked.mesh.is_multi_process else 0
+        try:
+            if step.call.runs_alone:
+                self._wait(leave=0)
+            report, buffers = step(buffers, checked, guard)
+            sizes_by_form = {**state._sizes, form: sizes}
+            new = TrainState(task.layout, buffers, number, sizes_by_form, checksum)
+            if step.plan.carried:
+                new = task.delayed_syncs().serve(state, new)
+            self._in_flight.append(report.metrics["loss"])
+            self._wait(leave=step.call.max_in_flight)
+        except jax.errors.JaxRuntimeError as error:
+            _explanation.raise_if_out_of_memory(error, step, self._options)
+            raise
+        if checksum and number % _STEPS_BETWEEN_COMPARISONS == 0:
+            cluster.require_same("the steps so far", states.history(new))
+        return new, report.metrics, report.details, report.guard
 
     def _wait(self, leave: int) -> None:
         while len(self._in_flight) > leave:
@@ -344,59 +338,71 @@ class DataParallel:
 
     def _mean_model(self, state: TrainState) -> TrainState:
         live_buffers(state)
-        return steps.averaged(state) if self.strategy.local else state
+        return states.averaged(state) if self.strategy.local else state
 
     def _named_step(self, state: TrainState, batch: Any, **options: Any) -> Any:
-        rows, task = self._rows(batch), Task(self._setup, self._own_layout(state), **options)
-        return steps.named_step(task, self._steps(state, rows), rows)
+        shapes = self._checked_with_rows(batch).shapes
+        task = Task(self._options, self._task(state).layout, **options)
+        return steps.named_step(task, shapes, state._sizes.get(shapes.form.name, ()))
 
-    def _steps(self, state: TrainState, rows: Rows) -> Steps:
-        layout = self._own_layout(state)
-        if (known := self._training.get(key := (layout, rows.signature))) is None:
-            known = self._training[key] = Steps(Task(self._setup, layout), rows, self._warn_once)
-        return known
+    def _plan(self, state: TrainState, shapes: BatchShapes) -> StepPlan:
+        return steps.plan_step(self._task(state), shapes, state._sizes.get(shapes.form.name, ()))
 
-    def _warn_once(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(message, stacklevel=7)
+    def _planned(self, state: TrainState, batch: Batch) -> tuple[steps.TrainingStep, BatchShapes]:
+        return self._task(state).step(self._plan(state, batch.shapes)), batch.shapes
 
-    def _own_layout(self, state: TrainState) -> Layout:
-        """Returns the one object kept for all equal layouts, which compares at no cost."""
+    def _task(self, state: TrainState) -> Task:
+        """Its layout has this trainer's optimizer, and is one object for all that are equal."""
         live_buffers(state)
-        if (known := self._layouts.get(layout := state._layout)) is not None:
+        if (known := self._tasks.get(layout := state._layout)) is not None:
             return known
-        if layout.mesh != self._setup.mesh or steps.planned_again(self._setup, layout) != layout:
+        is_here = layout.mesh == self._options.topology.mesh
+        if not is_here or (own := states.planned_again(self._options, layout)) != layout:
             raise ValueError(
                 "This state comes from a trainer with other replicas, or another optimizer, "
                 "strategy or set of trained weights. To go on from its weights, call "
                 "trainer.init(other_trainer.model(state))."
             )
-        return self._layouts.setdefault(layout, layout)
+        return self._tasks.setdefault(own, Task(self._options, own))
 
-    def _optional_rows(self, batch: Any) -> Rows | None:
-        rows = batch.rows if isinstance(batch, LocalBatch) else self.checked(batch)
-        return rows if rows and rows.size else None
+    def _compare_once(self, purpose: str, batch: Batch) -> None:
+        """Processes that run programs for other shapes would hang, or mix up their numbers."""
+        if batch.mesh.is_multi_process and (purpose, batch.shapes) not in self._compared:
+            cluster.require_same("the batch", batch.facts())
+            self._compared.add((purpose, batch.shapes))
 
-    def _rows(self, batch: Any) -> Rows:
-        if (rows := self._optional_rows(batch)) is None:
+    def _unless_empty(self, batch: Any) -> Batch | None:
+        checked = batch.rows if isinstance(batch, LocalBatch) else self.checked(batch)
+        return checked if checked and checked.size else None
+
+    def _checked_with_rows(self, batch: Any) -> Batch:
+        if (checked := self._unless_empty(batch)) is None:
             raise ValueError(
                 "The batch has no rows. Skip an empty batch; with `local_batch`, stop once its "
                 "result is false."
             )
-        return rows
+        return checked
 
-    def _all_rows(self, batches: Iterable[Any]) -> Iterator[Rows]:
-        """Yields the rows of the batches, and then keeps pace with processes that have more."""
+    def _all_checked(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        """Yields the batches that have rows, and then keeps pace with processes that have more."""
         if isinstance(batches, Mapping | np.ndarray | jax.Array | LocalBatch):
             raise TypeError("batches is one batch. Pass an iterable of them, such as [batch].")
         is_global, checksum = False, 0
         for batch in batches:
             is_global = not isinstance(batch, LocalBatch)
-            if rows := self._optional_rows(batch):
-                checksum = rows.checksum(checksum) if rows.mesh.is_multi_process else 0
-                yield rows
-        while not is_global and (rows := self.local_batch(None).rows):
-            yield rows
+            if checked := self._unless_empty(batch):
+                checksum = checked.checksum(checksum) if checked.mesh.is_multi_process else 0
+                self._compare_once("evaluation", checked)
+                yield checked
+        while not is_global and (checked := self.local_batch(None).rows):
+            self._compare_once("evaluation", checked)
+            yield checked
         if checksum:
-            cluster.require_same("the batches", placement.checksum_fact(checksum))
+            cluster.require_same("the batches", data.checksum_fact(checksum))
+
+
+def _warn(message: str) -> None:
+    """Warns at the first line outside of jaxdist."""
+    modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
+    level = next(i for i, name in enumerate(modules, 1) if name.partition(".")[0] != "jaxdist")
+    warnings.warn(message, stacklevel=level)

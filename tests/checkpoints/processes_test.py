@@ -8,7 +8,7 @@ import pytest
 from absl.testing import parameterized
 
 import jaxdist
-from jaxdist import steps
+from jaxdist import states
 from tests.checkpoints import runs, worker
 from tests.checkpoints.runs import new_model, new_trainer, train
 from tests.cluster import jobs
@@ -39,8 +39,8 @@ class TwoProcessesTest(parameterized.TestCase):
     @parameterized.product(name=tuple(worker.OPTIONS), disk=("shared", "own0"))
     def test_the_run_equals_one_in_a_single_process(self, name, disk):
         restored = jaxdist.Checkpoints(self.root / disk / name).restore(self.unbroken[name])
-        expected = steps.to_named(self.unbroken[name])
-        for key, array in steps.to_named(restored).items():
+        expected = states.to_named(self.unbroken[name])
+        for key, array in states.to_named(restored).items():
             np.testing.assert_allclose(array, expected[key], atol=1e-5, err_msg=key)
 
     @parameterized.product(name=tuple(worker.OPTIONS), action=("read", "written"))

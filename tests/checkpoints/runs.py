@@ -9,7 +9,7 @@ import optax
 from absl.testing import parameterized
 
 import jaxdist
-from jaxdist import steps
+from jaxdist import states
 
 
 def loss_fn(model, x, key):
@@ -37,7 +37,7 @@ def train(trainer, state, until):
 
 
 def contents(state):
-    arrays = jax.device_get(steps.to_named(state))
+    arrays = jax.device_get(states.to_named(state))
     return {name: (a.dtype, a.shape, a.tobytes()) for name, a in arrays.items()}
 
 

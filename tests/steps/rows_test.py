@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import types
 
 import equinox as eqx
 import flax.linen as nn
@@ -15,6 +16,8 @@ from flax import nnx
 from jax.extend import core
 
 import jaxdist
+from jaxdist import data, states, steps
+from jaxdist.options import Options
 from tests.steps import programs
 
 KEY = jax.random.key(0)
@@ -22,11 +25,12 @@ ROWS = np.random.default_rng(0).normal(size=(16, 4, 6))
 
 
 def chosen(loss_fn, model, batch=ROWS, **options):
-    """Returns the step that the trainer would take. Unlike `explain`, it compiles none."""
-    trainer = jaxdist.DataParallel(loss_fn, optax.sgd(0.1), replicas=4, **options)
-    state = model if isinstance(model, jaxdist.TrainState) else trainer.init(model)
-    rows = trainer._rows(batch)
-    return trainer._steps(state, rows).peek(rows)
+    """Plans a step from shapes, without a trainer or a state."""
+    settings = {"optimizer": optax.sgd(0.1), "replicas": jaxdist.Replicas(4)}
+    options = Options(loss_fn=loss_fn, **settings | options)
+    task = steps.Task(options, states.planned_layout(options, model))
+    plan = steps.plan_step(task, data.Batch(batch, options.topology.row_mesh).shapes)
+    return types.SimpleNamespace(view=plan.view.name, reason=plan.cause.reason)
 
 
 def mixes(program):
@@ -41,7 +45,6 @@ def mixes(program):
 class RandomProgramsTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_no_mixing_is_missed(self):
-        state = jaxdist.DataParallel(lambda *_: 0, optax.sgd(0.1), replicas=4).init(1.0)
         tally, seeds = collections.Counter(), itertools.count()
         while tally.total() < 600:
             program = programs.program(seed := next(seeds))
@@ -49,7 +52,7 @@ class RandomProgramsTest(parameterized.TestCase):
                 truth = mixes(program)
             except (ValueError, IndexError):  # The shapes do not fit.
                 continue
-            step = chosen(lambda w, x, key, program=program: w * program(jnp, x), state)
+            step = chosen(lambda w, x, key, program=program: w * program(jnp, x), 1.0)
             self.assertFalse(truth and step.view == "per_replica", f"Seed {seed}")
             tally[truth, step.view] += 1
         self.assertGreater(tally[True, "whole"], 200)

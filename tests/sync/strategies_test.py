@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxdist
-from jaxdist import steps
+from jaxdist import states
 from tests import models
 from tests.sync import simulation
 
@@ -73,16 +73,16 @@ class SimulationTest(parameterized.TestCase):
         trainer = make(STRATEGIES[name], optimizer=optimizer(name))
         params = {**models.mlp(), "unused": np.ones((7, 7), "f4")}
         state, _ = models.train(trainer, params, BATCHES[:6])
-        resumed = steps.from_named(state, jax.device_get(steps.to_named(state)))
+        resumed = states.from_named(state, jax.device_get(states.to_named(state)))
         for batch in BATCHES[6:]:
             state, resumed = trainer.step(state, batch)[0], trainer.step(resumed, batch)[0]
         models.assert_identical(resumed, state)
 
-        arrays = jax.device_get(steps.to_named(state))
+        arrays = jax.device_get(states.to_named(state))
         np.testing.assert_array_equal(arrays["model/unused"], 1)
         if name == "power":  # The extra matrix takes other random numbers.
             trainer = make(STRATEGIES[name])
-            arrays = steps.to_named(models.train(trainer, models.mlp(), BATCHES)[0])
+            arrays = states.to_named(models.train(trainer, models.mlp(), BATCHES)[0])
         for weight, stacked in expected(name).items():
             found = np.broadcast_to(arrays[f"model/{weight}"], stacked.shape)
             models.assert_close(found, stacked, tolerance(name))
@@ -193,9 +193,9 @@ class LocalStrategiesTest(parameterized.TestCase):
 
     def test_another_replica_count_starts_from_the_mean(self):
         state, _ = models.train(make(jaxdist.LocalSGD(5)), models.mlp(), BATCHES[:2])
-        stored = jax.device_get(steps.to_named(state))
+        stored = jax.device_get(states.to_named(state))
         template = make(jaxdist.LocalSGD(5), replicas=2).init(models.mlp())
-        restored = steps.to_named(steps.from_named(template, stored))
+        restored = states.to_named(states.from_named(template, stored))
         for name in ("model/w1", "optimizer/0.trace.w1"):
             models.assert_close(restored[name], np.stack([stored[name].mean(axis=0)] * 2))
 

@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxdist
-from jaxdist import steps
+from jaxdist import states
 from tests import models
 from tests.sync import simulation
 
@@ -38,7 +38,10 @@ def simulated(strategy, batches=BATCHES, replicas=REPLICAS):
 
 
 def weights_of(state):
-    return steps.under("model/", jax.device_get(steps.to_named(state)))
+    named = jax.device_get(states.to_named(state))
+    return {
+        name.removeprefix("model/"): x for name, x in named.items() if name.startswith("model/")
+    }
 
 
 def linear(strategy, replicas=2, **options):
@@ -57,8 +60,8 @@ class SimulationTest(parameterized.TestCase):
         trainer = jaxdist.DataParallel(models.mlp_losses, OPTIMIZER, strategy, replicas=REPLICAS)
         state, broken = trainer.init(models.mlp()), trainer.init(models.mlp())
         for batch in BATCHES:
-            stored = jax.device_get(steps.to_named(broken))
-            broken = trainer.step(steps.from_named(broken, stored), batch)[0]
+            stored = jax.device_get(states.to_named(broken))
+            broken = trainer.step(states.from_named(broken, stored), batch)[0]
             state = trainer.step(state, batch)[0]
         models.assert_identical(broken, state)
         # A last-bit difference can flip the rounding to 16 bits.
@@ -170,7 +173,7 @@ class UnderWayTest(parameterized.TestCase):
     @parameterized.parameters(1, 3)
     def test_on_another_number_of_replicas(self, replicas):
         trainer = linear(self.trainer.strategy, replicas)
-        state = steps.from_named(trainer.init(0.0), jax.device_get(steps.to_named(self.state)))
+        state = states.from_named(trainer.init(0.0), jax.device_get(states.to_named(self.state)))
         found = self.after(state, *[np.ones(3)] * 2, trainer=trainer)
         self.assertEqual(found, [-4] * replicas)
 

@@ -8,7 +8,7 @@ import pytest
 from absl.testing import absltest, parameterized
 
 import jaxdist
-from jaxdist import steps
+from jaxdist import states
 from tests import models
 
 MATRICES = {"w1": True, "w2": True, "b1": False, "b2": False}
@@ -161,10 +161,10 @@ class ContractTest(parameterized.TestCase):
             )
 
         batches = models.mlp_batches(8, 8)
-        stored = jax.device_get(steps.to_named(models.train(trainer(4), models.mlp(), batches)[0]))
+        stored = jax.device_get(states.to_named(models.train(trainer(4), models.mlp(), batches)[0]))
         expected, _ = models.on_one_device(optax.adam(0.1), models.mlp(), batches + batches[:1])
         for other in (trainer(2), trainer(1)):
-            state, _ = other.step(steps.from_named(other.init(models.mlp(5)), stored), batches[0])
+            state, _ = other.step(states.from_named(other.init(models.mlp(5)), stored), batches[0])
             models.assert_close(other.model(state), expected)
 
 

@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from flax.training.train_state import TrainState
 
 import jaxdist
-from jaxdist.placement import _calls
+from jaxdist import platforms
 from tests import models
 
 
@@ -51,7 +51,7 @@ class BatchesTest(parameterized.TestCase):
         with compilations() as events:
             for batch in given:
                 state, _ = trainer.step(state, batch)
-        self.assertEqual((len(events), len(traces)), (0, 0))
+        self.assertEqual((len(events), len(traces)), (0, 2))  # The proof traces each new size.
         expected, _ = models.on_one_device(optax.sgd(0.1), models.mlp(), batches)
         models.assert_close(trainer.model(state), expected)
 
@@ -121,12 +121,11 @@ class BatchesTest(parameterized.TestCase):
         models.assert_close((losses, trainer.model(state)), ([4.0, 3.9], 0.8))
 
     @parameterized.parameters(
-        ({"x": np.ones(4), "y": np.ones(3)}, ValueError, r"batch\['y'\] has 3 rows.*\['x'\] has 4"),
-        ({"rate": 0.1}, ValueError, "holds no arrays with a leading axis"),
+        ({"x": np.ones(4), "y": np.ones(3)}, ValueError, r"batch\['y'\] has 3 rows.* 4.*unsplit"),
+        ({"x": [0.1, 0.2]}, ValueError, "holds no arrays with a leading axis"),
         ({"x": np.array(["a", "b"])}, TypeError, r"batch\['x'\] holds <U1, not numbers"),
         ({"id": np.array([1, 2**40])}, ValueError, r"\['id'\] holds 1099511627776.*fit int32"),
         ({"x": np.ones(0)}, ValueError, "no rows"),
-        ({"x": None}, ValueError, "holds no arrays"),
     )
     def test_bad_batches(self, batch, error, message):
         trainer = make()
@@ -215,7 +214,7 @@ class LoweredStepTest(parameterized.TestCase):
         self.assertEqual(products, 2)
 
     def test_xla_knows_the_gpu_options(self):
-        options = _calls.compiler_options("gpu")
+        options = platforms.platform_named("gpu").compiler_options("buckets")
         self.assertLen(options, 2)
         self.assertEqual(jax.jit(jnp.negative).lower(1.0).compile(options)(1.0), -1.0)
 

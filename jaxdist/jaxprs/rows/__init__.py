@@ -5,7 +5,7 @@ where the rows are, and a number that differs reveals `len(x)`. Whatever no rule
 rows apart counts as mixing them: a false alarm costs speed, but a miss would train wrongly.
 """
 
-from jaxdist.jaxprs.rows._draws import with_own_draws
+from jaxdist.jaxprs.rows._draws import growing_draws, with_own_draws
 from jaxdist.jaxprs.rows._tags import SAME, Blame, Mixed, Rows, Same, Tag, Total
 from jaxdist.jaxprs.rows._walk import follow_rows
 
@@ -18,5 +18,6 @@ __all__ = [
     "Tag",
     "Total",
     "follow_rows",
+    "growing_draws",
     "with_own_draws",
 ]

@@ -14,27 +14,45 @@ from jax import lax
 from jaxdist.jaxprs import _walk as jaxprs
 from jaxdist.jaxprs.rows._rules import DRAWS
 
+Path = tuple[
+    int, ...
+]  # An equation's place: in turn that of an equation, and of one of its bodies.
 
-def with_own_draws(jaxpr: Any, twin: Any, axis: tuple[Hashable, int]) -> Any:
-    """Returns `jaxpr` with the replica's number folded into each draw that grows with the rows.
 
-    Args:
-        jaxpr: Comes back as the same object if it has no such draw.
-        twin: The same function, traced at another batch size.
-        axis: The name and size of the replicas' mapped axis.
-    """
+def growing_draws(jaxpr: Any, twin: Any) -> frozenset[Path]:
+    """Returns the draws that are made for each row, given a trace at another batch size."""
 
     @functools.cache
-    def rewritten(jaxpr: Any, twin: Any) -> Any:
+    def found(jaxpr: Any, twin: Any) -> list[Path]:
         eqns, twins = jaxprs.equations(jaxpr), jaxprs.equations(twin)
         if [eqn.primitive for eqn in eqns] != [eqn.primitive for eqn in twins]:
-            return jaxpr
-        return jaxprs.with_equations(jaxpr, list(map(equation, eqns, twins)))
+            return []
+        paths: list[Path] = []
+        for i, (eqn, other) in enumerate(zip(eqns, twins, strict=True)):
+            if eqn.primitive.name in DRAWS and eqn.params["shape"] != other.params["shape"]:
+                paths.append((i,))
+            for j, pair in enumerate(zip(jaxprs.bodies(eqn), jaxprs.bodies(other), strict=True)):
+                paths += [(i, j, *path) for path in found(*pair)]
+        return paths
 
-    def equation(eqn: Any, twin: Any) -> Any:
-        if eqn.primitive.name not in DRAWS or eqn.params["shape"] == twin.params["shape"]:
-            bodies = map(rewritten, jaxprs.bodies(eqn), jaxprs.bodies(twin))
-            return jaxprs.with_bodies(eqn, list(bodies))
+    return frozenset(found(jaxpr, twin))
+
+
+def with_own_draws(jaxpr: Any, draws: frozenset[Path], axis: tuple[Hashable, int]) -> Any:
+    """Folds the replica's number into those draws. `axis` is the replicas' name and number."""
+
+    @functools.cache
+    def rewritten(jaxpr: Any, paths: frozenset[Path]) -> Any:
+        eqns = list(jaxprs.equations(jaxpr))
+        for i in {path[0] for path in paths}:
+            eqns[i] = equation(eqns[i], {path[1:] for path in paths if path[0] == i})
+        return jaxprs.with_equations(jaxpr, eqns)
+
+    def equation(eqn: Any, paths: set[Path]) -> Any:
+        if paths != {()}:
+            bodies = enumerate(jaxprs.bodies(eqn))
+            new = [rewritten(b, frozenset(p[1:] for p in paths if p[0] == j)) for j, b in bodies]
+            return jaxprs.with_bodies(eqn, new)
 
         def own_draw(keys: jax.Array) -> jax.Array:
             fold_in = jax.vmap(jax.random.fold_in, (0, None))
@@ -43,4 +61,4 @@ def with_own_draws(jaxpr: Any, twin: Any, axis: tuple[Hashable, int]) -> Any:
 
         return jaxprs.as_call(eqn, own_draw, [axis])
 
-    return rewritten(jaxpr, twin)
+    return rewritten(jaxpr, draws)

@@ -12,7 +12,7 @@ from jaxdist._compat.tracing import CALLS, CUSTOM_DERIVATIVES
 from jaxdist.jaxprs import _source
 from jaxdist.jaxprs import _walk as jaxprs
 from jaxdist.jaxprs.rows import _indexing, _totals
-from jaxdist.jaxprs.rows._draws import with_own_draws
+from jaxdist.jaxprs.rows._draws import growing_draws
 from jaxdist.jaxprs.rows._operation import Operation
 from jaxdist.jaxprs.rows._rules import RULES
 from jaxdist.jaxprs.rows._tags import (
@@ -148,8 +148,7 @@ class _RowWalk:
         except Exception:  # The user's rule may raise anything.
             raise MixesError(f"{what} cannot be examined") from None
         for pair in (*self._bodies(op), (first, second)):
-            is_same = with_own_draws(*pair, (self.axes[0], 2)) is pair[0]
-            require(is_same, f"{what} draws random numbers")
+            require(not growing_draws(*pair), f"{what} draws random numbers")
         total = Total(self.sizes[0] / self.sizes[1], op.cause(what))
         inputs = [tags[i] for i in _differentiable(op.eqn.invars, op.params["num_consts"])]
         outputs = [results[i] for i in _differentiable(op.eqn.outvars)]

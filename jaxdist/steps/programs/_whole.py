@@ -1,0 +1,47 @@
+"""The step that is `jit` of the loss on the whole batch, which XLA divides among the devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxdist.losses import safe_divide
+from jaxdist.placement import WHOLE
+from jaxdist.steps.loss import LossPass, training_start
+from jaxdist.steps.programs._apply import apply_update
+from jaxdist.steps.programs._report import Details, StepReport
+from jaxdist.steps.programs._step_plan import StepPlan
+
+Buffers = Sequence[jax.Array]
+
+
+def whole_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guard: Any) -> Any:
+    """Each replica updates its own copy of the weights, or under `shard_optimizer` its slice."""
+    specs = plan.layout.specs
+    update = plan.on_each_replica(
+        lambda *args: _update(plan, *args), (specs, WHOLE, WHOLE), (WHOLE, specs)
+    )
+    return update(buffers, _gradients(plan, buffers, batch, places), guard)
+
+
+def sharded_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guard: Any) -> Any:
+    """XLA also divides the update, as the state is divided."""
+    result = _gradients(plan, buffers, batch, places)
+    # Else a CPU keeps each summed gradient whole until its last use.
+    grads = {name: lax.optimization_barrier(grad) for name, grad in result.grads.items()}
+    return _update(plan, buffers, result._replace(grads=grads), guard)
+
+
+def _gradients(plan: StepPlan, buffers: Buffers, batch: Any, places: Any) -> LossPass:
+    start = training_start(plan.layout, plan.layout.unpack_model(buffers), plan.view.traces)
+    return plan.view.run(plan.layout, start, batch, places)
+
+
+def _update(plan: StepPlan, buffers: Buffers, result: LossPass, guard: Any) -> Any:
+    layout, (sums, grads, divisor, changed) = plan.layout, result
+    scale = safe_divide(divisor, sums["loss"]["weight"])
+    applied = apply_update(layout, layout.unpack(buffers), grads, scale, sums, changed, guard)
+    metrics = plan.view.traces[0].summary.finish(sums)
+    report = StepReport(metrics, Details.of(applied.figures, sums), applied.guard)
+    return report, layout.pack(applied.counted)
