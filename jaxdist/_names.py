@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -119,6 +119,22 @@ class Skeleton:
                 item = (_keys(path), jax.tree.map(arrays.__getitem__, node))
                 found.update(dict.fromkeys(jax.tree.leaves(node), item))
         return found
+
+
+def other_paths(model: Any, paths: Collection[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Returns (one of `paths`, another path) for each further place that an NNX variable is in."""
+    shared = _nnx().find_duplicates(model) if modules(model) else []
+    pairs, pending = {(path, path) for path in paths}, [(path, path) for path in paths]
+    while pending:
+        own, path = pending.pop()
+        for first, other in (pair for group in shared for pair in itertools.permutations(group, 2)):
+            alias = (*other, *path[len(first) :])
+            # A module that holds its own parent has endless paths.
+            is_cycle = other[: len(first)] == first
+            if path[: len(first)] == first and not is_cycle and (own, alias) not in pairs:
+                pairs.add((own, alias))
+                pending.append((own, alias))
+    return sorted((pair for pair in pairs if pair[0] != pair[1]), key=str)
 
 
 def _keys(path: Sequence[Any]) -> tuple[Any, ...]:

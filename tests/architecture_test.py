@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 import jaxdist
 
 ROOT = pathlib.Path(jaxdist.__file__).parent
-COMMON = {"_names", "_compat", "_memo", "_files", "__version__"}
+COMMON = {"_names", "_compat", "_memo", "_nans", "_files", "__version__"}
 PLACING = {"replicas", "cluster", "platforms", "placement"}
 STEPS = PLACING | {"jaxprs", "sync", "losses", "data", "options", "states"}
 CORE = STEPS | {"steps", "program", "training", "export", "inspection"}

@@ -1,8 +1,4 @@
-"""Finds where a NaN or an infinity comes from, by running a program one operation at a time.
-
-Each value that is not finite remembers its origin, and a finite one forgets it. So the -inf of an
-attention mask, or a NaN that `where` discards, is not blamed for a later fault.
-"""
+"""Finds where a NaN or an infinity comes from, by running a program one operation at a time."""
 
 import dataclasses
 import itertools
@@ -15,6 +11,7 @@ import numpy as np
 from jaxdist._compat import export as compat
 from jaxdist._compat import mlir_probe
 from jaxdist._compat.export import ir
+from jaxdist._nans import Culprit, Followed, inherited
 from jaxdist.inspection._checks import non_finite
 from jaxdist.program import BRANCHES, INLINED, TERMINATORS, Place, Program, callee, mlir, op_type
 
@@ -41,39 +38,6 @@ class NonFinite:
         return self.message
 
 
-@dataclasses.dataclass(frozen=True)
-class _Origin:
-    order: int
-    words: str
-    op: str = ""
-    module: str = ""
-    variable: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Value:
-    array: np.ndarray
-    origin: _Origin | None = None
-
-
-def _inherited(array: np.ndarray, operands: Sequence[_Value]) -> _Origin | None:
-    """Returns the origin that best explains a result, or None if its operation is to blame."""
-    bad = ~np.isfinite(array)
-    suspects = [
-        (not np.isnan(value.array).any(), value.origin.order, value.origin)
-        for value in operands
-        if value.origin is not None
-        # A constant such as -inf is meant. What mixes it with data answers for the result.
-        and (value.origin.op != "constant" or len(operands) == 1)
-        and (value.array.shape != array.shape or len(operands) == 1 or _overlap(value, bad))
-    ]
-    return min(suspects, key=lambda suspect: suspect[:2])[2] if suspects else None
-
-
-def _overlap(value: _Value, bad: np.ndarray) -> bool:
-    return bool((bad & ~np.isfinite(value.array)).any())
-
-
 class _Interpreter:
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -81,7 +45,7 @@ class _Interpreter:
         self._kernels: dict[Any, Any] = {}
         self._clock = itertools.count()
 
-    def block(self, block: Any, args: Sequence[_Value], env: dict, at: Place) -> list[_Value]:
+    def block(self, block: Any, args: Sequence[Followed], env: dict, at: Place) -> list[Followed]:
         env.update(zip(block.arguments, args, strict=False))
         for view in block.operations:
             op = view.operation
@@ -91,7 +55,7 @@ class _Interpreter:
             env.update(zip(op.results, self._op(op, operands, env, at), strict=True))
         return []
 
-    def _op(self, op: Any, operands: list[_Value], env: dict, at: Place) -> list[_Value]:
+    def _op(self, op: Any, operands: list[Followed], env: dict, at: Place) -> list[Followed]:
         if (function := callee(op, self._functions)) is not None:
             return self.block(mlir.body(function), operands, {}, at.of(op))
         if op.name in INLINED:
@@ -111,20 +75,22 @@ class _Interpreter:
         if not len(op.results):
             return []
         arrays = map(np.asarray, self._kernel(op)(*(value.array for value in operands)))
-        return [_Value(array, self._origin(op, array, operands, at)) for array in arrays]
+        return [Followed(array, self._origin(op, array, operands, at)) for array in arrays]
 
     def _origin(
-        self, op: Any, array: np.ndarray, operands: Sequence[_Value], at: Place
-    ) -> _Origin | None:
+        self, op: Any, array: np.ndarray, operands: Sequence[Followed], at: Place
+    ) -> Culprit | None:
         if not (found := non_finite(array)):
             return None
-        if (origin := _inherited(array, operands)) is not None:
+        if (origin := inherited(array, operands)) is not None:
             return origin
         kind, here = op_type(op), at.of(op)
         where = f"in module {here.module!r}" if here.module else "outside any module"
         where += " in the backward pass" if here.backward else ""
         words = f"The first operation to make it so is {kind}, {where}, which gave {found}."
-        return _Origin(next(self._clock), words, kind, here.module)
+        return Culprit(
+            next(self._clock), NonFinite("", kind, here.module, "", words), kind == "constant"
+        )
 
     def _kernel(self, op: Any) -> Any:
         """Returns one operation as a compiled function. Like operations share one."""
@@ -164,7 +130,7 @@ def _inside(op: Any, outer: Any) -> bool:
     return op is not None
 
 
-def _trace_back(program: Program, values: Sequence[Any], position: int) -> _Origin | None:
+def _trace_back(program: Program, values: Sequence[Any], position: int) -> Culprit | None:
     if program.num_devices > 1:
         raise NotImplementedError(f"it runs on {program.num_devices} devices; trace it on one")
     args = []
@@ -173,15 +139,15 @@ def _trace_back(program: Program, values: Sequence[Any], position: int) -> _Orig
         if found := non_finite(array):
             role = "weight" if variable.persistable else "input"
             words = f"It comes from {role} {variable.name!r}, which has {found}."
-            origin = _Origin(-1, words, module=variable.module, variable=variable.name)
-        args.append(_Value(array, origin))
+            origin = Culprit(-1, NonFinite("", "", variable.module, variable.name, words))
+        args.append(Followed(array, origin))
     kept, platforms = program._signature.kept, program.platforms
     args = args if kept is None else [args[i] for i in kept]
     index = platforms.index(jax.export.default_export_platform()) if len(platforms) > 1 else None
     module = mlir.specialize(program._code, [arg.array.shape for arg in args], index)
     with jax.enable_x64(True), np.errstate(all="ignore"):
         return (
-            _Interpreter(module).block(mlir.main_block(module), args, {}, Place())[position].origin
+            _Interpreter(module).block(mlir.main_block(module), args, {}, Place())[position].culprit
         )
 
 
@@ -189,10 +155,10 @@ def explain(program: Program, values: Sequence[Any], position: int, output: Any)
     """Says why the output at `position` is not finite, given the weights and then the inputs."""
     name = program.outputs[position].name
     try:
-        origin = _trace_back(program, values, position) or _Origin(
-            0, "Run one operation at a time it is finite, so XLA's fused arithmetic is the cause."
-        )
+        culprit = _trace_back(program, values, position)
+        words = "Run one operation at a time it is finite, so XLA's fused arithmetic is the cause."
     except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
-        origin = _Origin(0, f"The program cannot be run one operation at a time: {error}.")
-    message = f"Output {name!r} is not finite: it has {non_finite(output)}. {origin.words}"
-    return NonFinite(name, origin.op, origin.module, origin.variable, message)
+        culprit, words = None, f"The program cannot be run one operation at a time: {error}."
+    found = culprit.details if culprit else NonFinite(name, message=words)
+    message = f"Output {name!r} is not finite: it has {non_finite(output)}. {found.message}"
+    return dataclasses.replace(found, output=name, message=message)

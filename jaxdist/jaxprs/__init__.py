@@ -13,6 +13,8 @@ from jaxdist.jaxprs._origins import (
     zero_outputs,
 )
 from jaxdist.jaxprs._precision import with_narrow_products, with_unrounded
+from jaxdist.jaxprs._search import is_finite, search
+from jaxdist.jaxprs._source import line_of
 from jaxdist.jaxprs._walk import (
     all_equations,
     bodies,
@@ -24,6 +26,7 @@ from jaxdist.jaxprs._walk import (
     opened,
     terms,
     uses_axis,
+    with_given,
     with_outputs,
 )
 
@@ -42,13 +45,17 @@ __all__ = [
     "forwarded",
     "inputs_read",
     "is_copy",
+    "is_finite",
+    "line_of",
     "opened",
     "origins",
     "output_origins",
     "scanned_inputs",
+    "search",
     "terms",
     "uses_axis",
     "with_axis_names",
+    "with_given",
     "with_narrow_products",
     "with_outputs",
     "with_unrounded",

@@ -6,9 +6,10 @@ them, and give the same numbers. Reading this from the jaxpr keeps masks, clippi
 norm and schedules right without knowing any optimizer.
 """
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -62,12 +63,24 @@ class Analysis:
             _Term(self._intern(role.kind, role.kind), role.weight, aval.shape) if role else None
             for role, aval in zip(roles, avals, strict=True)
         ]
+        self._sums: dict[core.Var, _Term] = {}  # Over all elements of one weight's formula.
         self._outputs = self._walk(closed.jaxpr, inputs, outermost=True)
+        self._totals = _totals(closed.jaxpr, self._sums)
 
     def formula(self, output: int, weight: str) -> Formula | None:
         """Returns how an output follows from the slots of `weight`, if it is element-wise."""
         value = self._outputs[output]
         return value.formula if value and value.weight in (weight, None) else None
+
+    def totals(self, weights: Collection[str]) -> list[tuple[Formula, list[core.Var]]]:
+        """Returns the formulas that are summed over all those weights, as for a global norm.
+
+        Each comes with the variables that hold the weights' own sums. Only their total is read.
+        """
+        found = self._totals.items()
+        return [
+            (f, [own[w] for w in weights]) for (_, f), own in found if own.keys() >= set(weights)
+        ]
 
     def scalars(self, formulas: Iterable[Formula]) -> list[core.Var]:
         """Returns the variables of the jaxpr whose values `evaluate` needs."""
@@ -128,6 +141,9 @@ class Analysis:
         write(jaxpr.invars, inputs)
         for eqn in jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
+            is_sum = eqn.primitive.name == "reduce_sum" and not eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
+            if outermost and is_sum and operands[0] and operands[0].weight:
+                self._sums[eqn.outvars[0]] = operands[0]
             if eqn.primitive.name in CALLS:
                 write(eqn.outvars, self._walk(opened(bodies(eqn)[0])[0], operands))
             else:
@@ -147,3 +163,17 @@ class Analysis:
             return None
         fields = (eqn.primitive, tuple(eqn.params.items()), tuple(o.formula for o in known))
         return _Term(self._intern(fields, *fields), *next(iter(owners), (None, ())))
+
+
+def _totals(jaxpr: Any, sums: Mapping[Any, _Term]) -> dict[tuple[int, Formula], dict[Any, Any]]:
+    """Groups the weights' sums by their formula, and by the total that they are only added into."""
+    read = [*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]
+    uses, total = collections.Counter(map(id, read)), dict[int, int]()
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.primitive.name == "add" and not eqn.outvars[0].aval.shape:
+            root = total.get(id(eqn.outvars[0]), id(eqn.outvars[0]))
+            total |= {id(var): root for var in eqn.invars if uses[id(var)] == 1}
+    found: dict[tuple[int, Formula], dict[Any, Any]] = collections.defaultdict(dict)
+    for var, term in sums.items():
+        found[total.get(id(var), id(var)), term.formula][term.weight] = var
+    return found

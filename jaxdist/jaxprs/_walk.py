@@ -85,6 +85,16 @@ def with_outputs(jaxpr: Any, outputs: Sequence[Any]) -> Any:
     return jaxpr if len(outputs) == len(jaxpr.jaxpr.outvars) else edited(jaxpr, outvars=outputs)
 
 
+def with_given(closed: Any, variables: Sequence[Any]) -> Any:
+    """Returns the jaxpr that takes some of its variables as further inputs."""
+    if not variables:
+        return closed
+    inner, given = closed.jaxpr, set(map(id, variables))
+    eqns = [eqn for eqn in inner.eqns if given.isdisjoint(map(id, eqn.outvars))]
+    unnamed = inner.debug_info.with_unknown_names()
+    return edited(closed, invars=[*inner.invars, *variables], eqns=eqns, debug_info=unnamed)
+
+
 def terms(eqn: Any) -> int:
     """Returns how many products make one number of a matrix product or convolution, or else 0."""
     if eqn.primitive.name == "dot_general":

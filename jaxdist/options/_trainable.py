@@ -43,12 +43,23 @@ def trained_names(trainable: Any, skeleton: _names.Skeleton, model: Mapping[str,
                 "weight or a constant. Say which with `trainable`: `lambda name: True` trains it."
             )
         return candidates
-    if _is_filter(trainable):
-        picks = sys.modules["flax.nnx"].filterlib.to_predicate(trainable)
-        boxes = skeleton.boxes(model)
-        names = [name for name in candidates if picks(*boxes[name])]
-    else:
-        names = [name for name in candidates if trainable(name)]
+    boxes = skeleton.boxes(model) if skeleton.kind == "nnx" or _is_filter(trainable) else {}
+    by_box = _is_filter(trainable) and sys.modules["flax.nnx"].filterlib.to_predicate(trainable)
+
+    def picks(name: str, path: Any, weight: str) -> bool:
+        return bool(by_box(path, boxes[weight][1]) if by_box else trainable(name))
+
+    is_picked = {name: picks(name, boxes.get(name, [()])[0], name) for name in candidates}
+    at = {boxes[name][0]: name for name in candidates if skeleton.kind == "nnx"}
+    for own, other in _names.other_paths(skeleton.merge(model), at) if at else ():
+        name, alias = at[own], ".".join(map(str, other))
+        if picks(alias, other, name) != is_picked[name]:
+            trained, frozen = (name, alias) if is_picked[name] else (alias, name)
+            raise ValueError(
+                f"trainable picks {trained!r} and freezes {frozen!r}, but those are one weight. "
+                "Treat both names alike, or make a copy with nnx.clone."
+            )
+    names = [name for name in candidates if is_picked[name]]
     if not names:
         raise ValueError(
             f"trainable picks none of the model's {len(candidates)} weights, so nothing would be "

@@ -11,13 +11,14 @@ from jaxdist.placement._calls import (
     tracing_on,
 )
 from jaxdist.placement._rank_zero import broadcast
-from jaxdist.placement._topology import ProcessReplicas, Topology
+from jaxdist.placement._topology import ProcessReplicas, Simulated, Topology
 
 __all__ = [
     "SPLIT",
     "WHOLE",
     "Call",
     "ProcessReplicas",
+    "Simulated",
     "Topology",
     "broadcast",
     "fetch",

@@ -96,8 +96,52 @@ class Topology:
         return on_replicas(total, self.mesh, tuple(specs), WHOLE)(*arrays)
 
 
-@dataclasses.dataclass(frozen=True)
-class ProcessReplicas(Topology):
+class _Vmapped(Topology):
+    """Maps by `vmap`, and leaves the rest to XLA."""
+
+    def map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        def axis(spec: PartitionSpec) -> int | None:
+            return 0 if tuple(spec)[:1] == (REPLICA_AXIS,) else None
+
+        def where_split(change: Callable[[Any], Any], specs: Any, tree: Any) -> Any:
+            return jax.tree.map(
+                lambda spec, part: part if axis(spec) is None else jax.tree.map(change, part),
+                specs,
+                tree,
+            )
+
+        def split(x: jax.Array) -> jax.Array:
+            return x.reshape(self.replicas, len(x) // self.replicas, *x.shape[1:])
+
+        # A `shard_map` that leaves some axes to XLA aborts the process on common models.
+        mapped = jax.vmap(
+            fn,
+            jax.tree.map(axis, in_specs),
+            jax.tree.map(axis, out_specs),
+            axis_name=REPLICA_AXIS,
+            axis_size=self.replicas,
+            spmd_axis_name=None if self.vmapped_mesh is None else REPLICA_AXIS,
+        )
+        return lambda *args: where_split(
+            lambda x: lax.collapse(x, 0, 2), out_specs, mapped(*where_split(split, in_specs, args))
+        )
+
+    def sum_of_squares(self, arrays: Sequence[jax.Array], specs: Sequence[PartitionSpec]) -> Any:
+        return squares(arrays).sum()
+
+
+class Simulated(_Vmapped):
+    """All replicas on one device, where a step can be followed one operation at a time."""
+
+    @functools.cached_property
+    def platform(self) -> Platform:
+        return Platform()
+
+    def split_rows(self, array: jax.Array, axes: tuple[str, ...], axis: int = 0) -> jax.Array:
+        return array
+
+
+class ProcessReplicas(_Vmapped):
     """Each process is one replica, and XLA divides its work among its devices."""
 
     @classmethod
@@ -128,34 +172,5 @@ class ProcessReplicas(Topology):
         axes = jax.tree.map(lambda axis: _SHARD_AXIS if axis == REPLICA_AXIS else axis, tuple(spec))
         return PartitionSpec(*axes)
 
-    def map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        def axis(spec: PartitionSpec) -> int | None:
-            return 0 if tuple(spec)[:1] == (REPLICA_AXIS,) else None
-
-        def where_split(change: Callable[[Any], Any], specs: Any, tree: Any) -> Any:
-            return jax.tree.map(
-                lambda spec, part: part if axis(spec) is None else jax.tree.map(change, part),
-                specs,
-                tree,
-            )
-
-        def split(x: jax.Array) -> jax.Array:
-            return x.reshape(self.replicas, len(x) // self.replicas, *x.shape[1:])
-
-        # A `shard_map` that leaves some axes to XLA aborts the process on common models.
-        mapped = jax.vmap(
-            fn,
-            jax.tree.map(axis, in_specs),
-            jax.tree.map(axis, out_specs),
-            axis_name=REPLICA_AXIS,
-            spmd_axis_name=REPLICA_AXIS,
-        )
-        return lambda *args: where_split(
-            lambda x: lax.collapse(x, 0, 2), out_specs, mapped(*where_split(split, in_specs, args))
-        )
-
     def split_own_rows(self, array: jax.Array) -> jax.Array:
         return self.split_rows(array, self.shard_axes)
-
-    def sum_of_squares(self, arrays: Sequence[jax.Array], specs: Sequence[PartitionSpec]) -> Any:
-        return squares(arrays).sum()

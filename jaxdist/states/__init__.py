@@ -7,7 +7,7 @@ from jaxdist.states._init import initial_state, planned_layout, with_model
 from jaxdist.states._layout import FIRST_LOSS_SCALE, Arrays, Layout, Tree
 from jaxdist.states._named import from_named, per_replica_names, split_buffers, to_named
 from jaxdist.states._partitions import axes_of, spec_of
-from jaxdist.states._plan import planned_again, with_split_state, with_split_weights
+from jaxdist.states._plan import plan_layout, planned_again, with_split_state, with_split_weights
 from jaxdist.states._state import (
     Sizes,
     TrainState,
@@ -64,6 +64,7 @@ __all__ = [
     "padded_sizes",
     "per_replica_names",
     "placed_buffers",
+    "plan_layout",
     "planned_again",
     "planned_layout",
     "read",

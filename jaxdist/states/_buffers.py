@@ -198,12 +198,14 @@ class Buffer:
         """Returns the global array in which all replicas are equal."""
         return xp.broadcast_to(self.join(values, xp), self.shape)
 
+    def gathered(self, own: jax.Array) -> jax.Array:
+        """Returns the whole buffer, given what one replica holds."""
+        is_sliced = self.placement is Placement.SLICED
+        return lax.all_gather(own, REPLICA_AXIS, tiled=True) if is_sliced else own
+
     def unpack(self, own: jax.Array, starts: Sequence[jax.Array] | None = None) -> Values:
         """Returns the whole entries, given what one replica holds. Unread ones are dead code."""
-        is_sliced = self.placement is Placement.SLICED
-        data = self.split(
-            lax.all_gather(own, REPLICA_AXIS, tiled=True) if is_sliced else own, starts
-        )
+        data = self.split(self.gathered(own), starts)
         return {entry.key: entry.typed(data[entry.key]) for entry in self.entries}
 
     def pack(self, values: Mapping[Key, Any]) -> jax.Array:

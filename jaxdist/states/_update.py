@@ -2,18 +2,28 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from jaxdist import _names, jaxprs
 from jaxdist.jaxprs import Analysis, Formula, Slot
 from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.states._buffers import Buffer, Key, Placement, WeightGroup, in_field, keyed, own_slice
+from jaxdist.states._buffers import (
+    Buffer,
+    Key,
+    Placement,
+    Values,
+    WeightGroup,
+    in_field,
+    keyed,
+    own_slice,
+)
 
 _GRAD, _PARAM = "grad", "param"
 _SCALE, _LOSS = Key("scale"), Key("value")
@@ -119,18 +129,20 @@ class Update:
         needed = self._analysis.scalars(formula for found in flat.values() for formula in found)
         wanted = [*(self.jaxpr.jaxpr.outvars[self._outputs[key]] for key in loose), *needed]
 
-        # To cut up a buffer takes long to trace, and most are only read whole.
-        read = set(itertools.compress(self._inputs, jaxprs.inputs_read(self.jaxpr, wanted)))
-        given = {_SCALE: scale, _LOSS: loss}
-        for buffer, stored in old.items():
-            given |= buffer.unpack(stored) if any(e.key in read for e in buffer.entries) else {}
-        for buffer, stored in grads.items():
-            if any(Key(_GRAD, entry.key.name) in read for entry in buffer.entries):
-                given |= keyed(_GRAD, in_field("model", buffer.split(stored)))
-        args = [
-            jnp.asarray(given[k], x.dtype) if k in read else None for k, x in self._inputs.items()
-        ]
-        results = jaxprs.evaluate(self.jaxpr, args, wanted)
+        def compute(wanted: Sequence[Any], known: Mapping[Any, Any]) -> list[Any]:
+            jaxpr = jaxprs.with_given(self.jaxpr, list(known))
+            read = set(itertools.compress(self._inputs, jaxprs.inputs_read(jaxpr, wanted)))
+            given = {_SCALE: scale, _LOSS: loss} | _cut(read, grads, old)
+            inputs = self._inputs.items()
+            args = [jnp.asarray(given[key], x.dtype) if key in read else None for key, x in inputs]
+            return jaxprs.evaluate(jaxpr, [*args, *known.values()], wanted)
+
+        sums = {
+            var: total
+            for group in flat
+            for var, total in self._sums(group, grads[group.params], old, compute)
+        }
+        results = compute(wanted, sums)
 
         values = dict(zip(loose, results, strict=False))
         scalars = dict(zip(needed, results[len(loose) :], strict=True))
@@ -188,6 +200,20 @@ class Update:
                 return self._update(*args)
             raise
 
+    def _sums(
+        self, group: WeightGroup, grads: jax.Array, old: Mapping[Buffer, jax.Array], compute: Any
+    ) -> Iterator[tuple[Any, Any]]:
+        """Takes one sum over a buffer where the optimizer adds up one for each of its weights."""
+        names = [entry.key.name for entry in group.params.entries]
+        for formula, own in self._analysis.totals(names) if names[1:] else ():
+            slots = {_PARAM: old[group.params], _GRAD: grads}
+            slots |= {kind: b.gathered(old[b])[: grads.size] for kind, b in group.slots}
+            read = self._analysis.scalars([formula])
+            scalars = dict(zip(read, compute(read, {}), strict=True))
+            total = self._analysis.evaluate([formula], slots, scalars)[0].sum()
+            yield own[0], total
+            yield from ((var, np.zeros((), total.dtype)) for var in own[1:])
+
     def _apply_flat(
         self,
         group: WeightGroup,
@@ -207,6 +233,20 @@ class Update:
             whole = lax.all_gather(stepped, REPLICA_AXIS, tiled=True)
             stepped = whole[: params.size].reshape(params.shape)
         return {group.params: stepped, **dict(zip(state.values(), states, strict=True))}
+
+
+def _cut(
+    read: Container[Key], grads: Mapping[Buffer, jax.Array], old: Mapping[Buffer, jax.Array]
+) -> Values:
+    """Cuts up only the buffers that hold one of those arrays, since that takes long to trace."""
+    values: Values = {}
+    for buffer, stored in old.items():
+        if any(entry.key in read for entry in buffer.entries):
+            values |= buffer.unpack(stored)
+    for buffer, stored in grads.items():
+        if any(Key(_GRAD, entry.key.name) in read for entry in buffer.entries):
+            values |= keyed(_GRAD, in_field("model", buffer.split(stored)))
+    return values
 
 
 def _find_slots(

@@ -2,6 +2,7 @@
 
 from jaxdist.training._checks import Findings, check_drift, check_equivalence
 from jaxdist.training._choosing import choose_strategy, weigh_strategies
+from jaxdist.training._diagnosis import Diagnosis
 from jaxdist.training._explanation import Explanation, Memory
 from jaxdist.training._guard import GuardedSteps as GuardedSteps
 from jaxdist.training._traffic import Bucket, Traffic
@@ -10,6 +11,7 @@ from jaxdist.training._trainer import DataParallel
 __all__ = [
     "Bucket",
     "DataParallel",
+    "Diagnosis",
     "Explanation",
     "Findings",
     "Memory",

@@ -19,7 +19,8 @@ from jaxdist.replicas import REPLICA_AXIS, Replicas
 from jaxdist.states import Layout, TrainState, live_buffers, placed_buffers
 from jaxdist.steps import Details, Guard, Metrics, StepPlan, Task
 from jaxdist.sync import GradAllReduce, Strategy
-from jaxdist.training import _evaluation, _explanation, _traffic
+from jaxdist.training import _diagnosis, _evaluation, _explanation, _traffic
+from jaxdist.training._diagnosis import Diagnosis
 from jaxdist.training._explanation import Explanation
 from jaxdist.training._traffic import Traffic
 
@@ -176,6 +177,8 @@ class DataParallel:
         Those have the attributes `gradient_norm`, `learning_rate`, `overflowed`, `loss_scale` and
         `weights`.
         """
+        if jax.debug_nans.value or jax.debug_infs.value:
+            return self._debugged_step(state, batch)
         return self._step(state, batch, Guard.OFF)[:3]
 
     def prepare(self, state: TrainState, batch: Any) -> None:
@@ -284,6 +287,15 @@ class DataParallel:
         step, shapes = self._planned(state, self._checked_with_rows(batch))
         return _explanation.explain(step, shapes, self._plan(state, shapes).cause.reason)
 
+    def diagnose(self, state: TrainState, batch: Any) -> Diagnosis:
+        """Says where a step on this batch first gets a NaN or an infinity. All processes call it.
+
+        It replays the step one operation at a time, with the same random numbers, and leaves the
+        state as it is. The state and the activations must fit in the host's memory.
+        """
+        checked = self._checked_with_rows(batch)
+        return _diagnosis.diagnose(self._options, self._plan(state, checked.shapes), state, checked)
+
     def traffic(self, state: TrainState, batch: Any) -> Traffic:
         """Reports what a step sends: its buckets, and its messages and bytes on average."""
         return _traffic.measure(*self._planned(state, self._checked_with_rows(batch)))
@@ -330,6 +342,19 @@ class DataParallel:
         if checksum and number % _STEPS_BETWEEN_COMPARISONS == 0:
             cluster.require_same("the steps so far", states.history(new))
         return new, report.metrics, report.details, report.guard
+
+    def _debugged_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics, Details]:
+        """JAX cannot run a compiled step again to find its NaN, so this one keeps the state."""
+        with jax.debug_nans(False), jax.debug_infs(False):
+            copy = state._holding([states.copied(array) for array in live_buffers(state)])
+            new, metrics, details, _ = self._step(copy, batch, Guard.ON)
+            halted = any(cluster.gather("whether a step has halted", details.halted))
+            if halted or states.newly_non_finite(new):
+                found = self.diagnose(state, batch)
+                raise FloatingPointError(
+                    f"invalid value encountered in {found.operation or 'an input'}. {found}"
+                )
+        return new, metrics, details
 
     def _wait(self, leave: int) -> None:
         while len(self._in_flight) > leave:
