@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdist._nans import Followed
 from jaxdist.inspection import _differences, _origin
 from jaxdist.program import BRANCHES, INLINED, Place, Program, callee, mlir, op_type
 from jaxdist.program.boundaries import Boundary, Crossing, Recording
@@ -38,7 +39,7 @@ class _Recorder(_origin._Interpreter):
 
 def boundaries_of(program: Program, values: Sequence[Any]) -> Boundaries:
     """Runs a bundle's program one operation at a time, given the weights and then the inputs."""
-    args = [_origin._Value(np.asarray(mlir.to_physical(value))) for value in values]
+    args = [Followed(np.asarray(mlir.to_physical(value))) for value in values]
     recording = Recording({v.name: arg for v, arg in zip(program.weights, args, strict=False)})
     module = program._specialized([arg.array.shape for arg in args])
     with jax.enable_x64(True), np.errstate(all="ignore"):

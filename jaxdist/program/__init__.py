@@ -22,6 +22,7 @@ from jaxdist.program._program import as_program as as_program
 from jaxdist.program._program import bundle_program as bundle_program
 from jaxdist.program._program import is_bundle_path as is_bundle_path
 from jaxdist.program._runner import precision as precision
+from jaxdist.program._scopes import enter as enter
 from jaxdist.program._scopes import levels as levels
 from jaxdist.program._scopes import module_scopes
 from jaxdist.program._signature import DAMAGE as DAMAGE
