@@ -495,6 +495,7 @@ def pooling(rng):
             pool(odd, -np.inf, lax.max, window, strides, "SAME"),
             pool(jnp.pad(x - 9, [(0, 0), (1, 1), (1, 1), (0, 0)]), -np.inf, lax.max, (1, 2, 2, 1)),
             pool(x, 0.0, lax.add, (1, *x.shape[1:3], 1)),
+            pool(odd[:, None].mT, -np.inf, lax.max, (1, 1, 1, 2, 3), (1, 1, 1, 1, 2), "SAME"),
         )
 
     return fn, "float a b c 2", "odd a b c 2"

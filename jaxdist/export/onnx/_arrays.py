@@ -244,7 +244,7 @@ def over_windows(
         spare = sizes(x)[axis] + (added - span)
         if isinstance(spare, Value) or spare < 0:
             lacking[axis] = maximum(0 - spare, 0)
-            frames = maximum(spare + stride, 0) / stride if isinstance(spare, Value) else 0
+            frames = where(spare < 0, 0, spare / stride + 1) if isinstance(spare, Value) else 0
             spans[axis] = (0, frames, 1)
     return cut(slide(pad(x, x.graph.constant(0, x.dtype), [0] * x.rank, lacking)), spans)
 

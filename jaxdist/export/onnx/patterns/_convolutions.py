@@ -11,7 +11,7 @@ from jaxdist.export.onnx.patterns._tidying import moves_only_ones, reshaped, tra
 
 # These give finite results for finite operands, short of an overflow.
 _FINITE = {"Add", "Clip", "Concat", "Gelu", "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid"}
-_FINITE |= {"Slice", "Sub", "Tanh", "Transpose", "LayerNormalization"}
+_FINITE |= {"Pad", "Slice", "Sub", "Tanh", "Transpose", "LayerNormalization"}
 _MAX_DEPTH = 10
 
 
@@ -123,19 +123,39 @@ def same_padding(term: Term) -> Term | None:
 def _is_finite(term: Term, depth: int = _MAX_DEPTH) -> bool:
     if term.kind == "constant":
         return bool(np.isfinite(term.array).all())
-    if term.kind in ("Conv", "MatMul"):
+    if term.kind in ("Conv", "MatMul") or term.dtype.kind != "f":
         return True
+    if term.kind == "Pad" and term.attributes.get("mode") == "edge":
+        return False  # It stands for -inf, which a window may hold alone.
     return depth > 0 and term.kind in _FINITE and all(_is_finite(x, depth - 1) for x in term.inputs)
 
 
 def bare_max_pool(term: Term) -> Term | None:
     """Drops what the rule adds for -inf and NaN, where the pool reads the output of a layer."""
-    for pool, missed in term.orders("Add"):
+    for frames, missed in term.orders("Add"):
+        pool = frames.inputs[0] if frames.kind == "Slice" else frames
         is_mark = missed.kind == "Log" and missed.inputs[0].kind == "Sign"
-        if pool.kind == "MaxPool" and is_mark and missed.label == pool.label:
-            return pool if _is_finite(pool.inputs[0]) else None
+        if pool.kind == "MaxPool" and is_mark and missed.label == pool.label == term.label:
+            return frames if _is_finite(pool.inputs[0]) else None
     return None
 
 
+def _is_cut(term: Term) -> bool:
+    """Whether this is a convolution without the frames that a short input does not have."""
+    is_sole = term.kind == "Slice" and term.uses < 2 and term.inputs[0].uses < 2
+    return is_sole and term.inputs[0].kind == "Conv" and min(axes_of(term, 3)) > 1
+
+
+def late_cut(term: Term) -> Term | None:
+    """Lets a bias, a batch norm and a ReLU reach their convolution past that slice."""
+    if term.kind not in ("Add", "Div", "Mul", "Relu", "Sub") or term.shape is None:
+        return None
+    cut, *others = sorted(term.inputs, key=lambda x: x.kind == "constant")
+    if not _is_cut(cut) or any(_per_channel(x, len(term.shape)) is None for x in others):
+        return None
+    inner = term.remade(*(x.inputs[0] if x is cut else x for x in term.inputs))
+    return cut.remade(inner, *cut.inputs[1:])
+
+
 LAYOUT = (late_transpose, same_padding)
-PATTERNS = (folded_into_convolution, bare_max_pool)
+PATTERNS = (folded_into_convolution, late_cut, bare_max_pool)

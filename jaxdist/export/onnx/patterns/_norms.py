@@ -187,6 +187,15 @@ def spelled_rms_norm(term: Term) -> Term | None:
     return make("Mul", make("Div", x, root), scale)
 
 
+def summed_residual(term: Term) -> Term | None:
+    """ONNX Runtime fuses `Add` and a layer norm into a kernel that is slower on a CPU than both."""
+    if term.kind != "LayerNormalization" or (total := term.inputs[0]).kind != "Add":
+        return None
+    if total.uses > 1 or len(total.shape) != 3 or any(x.is_fixed for x in total.inputs):
+        return None
+    return term.remade(make("Sum", *total.inputs, known=total.shape), *term.inputs[1:])
+
+
 STATISTICS = (kept_axes, mean)
 PATTERNS = (softmax, log_softmax, norm, scale_and_bias)
-SPELLINGS = (spelled_rms_norm,)
+SPELLINGS = (spelled_rms_norm, summed_residual)

@@ -16,8 +16,20 @@ from jaxdist.export.onnx._walk import Operation, Rule
 def _dot_general(op: Operation) -> Value:
     a, b = (arrays.wide(cast(x, op.dtype)) for x in op.operands)
     numbers = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
-    a_batch, a_summed = numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
-    b_batch, b_summed = numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions
+    left = a, numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
+    right = b, numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions
+    is_stored = [x.name in op.graph.arrays for x in (a, b)]
+    is_matrix = a.rank == 2 and not left[1] and len(left[2]) == 1
+    if not (is_matrix and (b.rank > 2 or is_stored[0]) and not is_stored[1]):
+        return cast(_matmul(*left, *right), op.dtype)
+    # Equinox writes `weight @ x`, but runtimes and quantizers look for a weight on the right.
+    last = len(op.shape) - 1
+    return cast(arrays.transpose(_matmul(*right, *left), [last, *range(last)]), op.dtype)
+
+
+def _matmul(
+    a: Value, a_batch: list[int], a_summed: list[int], b: Value, b_batch: list[int], b_summed: list[int]
+) -> Value:
     a_free = arrays.others([*a_batch, *a_summed], a.rank)
     b_free = arrays.others([*b_batch, *b_summed], b.rank)
     # Against a plain matrix, MatMul takes any number of leading axes.
@@ -28,7 +40,7 @@ def _dot_general(op: Operation) -> Value:
     if any(len(group) != 1 for group in (*a_rows, b_free)):
         shape = [arrays.sizes(a)[axis] for axis in (*a_batch, *a_free)]
         result = arrays.reshape(result, [*shape, *(arrays.sizes(b)[axis] for axis in b_free)])
-    return cast(result, op.dtype)
+    return result
 
 
 def _pad_spatial(x: Value, low: Sequence[Size], high: Sequence[Size]) -> Value:

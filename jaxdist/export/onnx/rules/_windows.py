@@ -47,10 +47,22 @@ def _is_cumulative(window: _Window, length: int | None) -> bool:
     return window.size == length and window.size - 1 in (window.low, window.high)
 
 
+def _pool_axes(x: Value, windows: Sequence[_Window]) -> tuple[list[int], list[int]]:
+    """Returns an order of axes that starts with a batch and channels, and those that it drops."""
+    still = [axis for axis, window in enumerate(windows) if window == _Window()]
+    if len(still) < 2:
+        return [], []
+    first, *between, last = still
+    dropped = [axis for axis in between if x.dims[axis] == 1]
+    return [first, last, *arrays.others([first, last, *dropped], x.rank)], dropped
+
+
 def _pool(x: Value, kind: str, windows: Sequence[_Window]) -> Value:
-    """Pools an array whose first and last axes are the batch and the channels."""
-    order = [0, x.rank - 1, *range(1, x.rank - 1)]
-    x, spatial = arrays.transpose(x, order), windows[1:-1]
+    order, dropped = _pool_axes(x, windows)
+    kept = [arrays.others(dropped, x.rank).index(axis) for axis in order]
+    if dropped:
+        x = node("Squeeze", x, dropped).shaped(x.dims[axis] for axis in sorted(order))
+    x, spatial = arrays.transpose(x, kept), [windows[axis] for axis in order[2:]]
     shape = [size or 0 for size in arrays.static(window.size for window in spatial)]
     strides = [window.stride for window in spatial]
     pads = [*(window.low for window in spatial), *(window.high for window in spatial)]
@@ -68,21 +80,20 @@ def _pool(x: Value, kind: str, windows: Sequence[_Window]) -> Value:
 
     if kind == "add":
         sums = pool("AveragePool", x, count_include_pad=1) * math.prod(shape)
-        return arrays.sort_axes(sums, order)
+        return arrays.unsqueeze(arrays.sort_axes(sums, kept), dropped)
     # ONNX Runtime's MaxPool skips a NaN, and never gives -inf. `missed` is those, and else 0.
     marks = arrays.where(arrays.is_nan(x), x, cast(x > -np.inf, x.dtype))
     missed = node("Log", node("Sign", pool("AveragePool", marks)))
     # A repeated edge changes no maximum, while -inf would leave a quantizer with no finite range.
-    return arrays.sort_axes(pool("MaxPool", x, "edge") + missed, order)
+    return arrays.unsqueeze(arrays.sort_axes(pool("MaxPool", x, "edge") + missed, kept), dropped)
 
 
 def _is_pool(x: Value, kind: str | None, windows: Sequence[_Window]) -> bool:
     return (
         kind in ("add", "maximum")
         and x.dtype == np.float32
-        and 3 <= x.rank <= 5
+        and 3 <= len(_pool_axes(x, windows)[0]) <= 5
         and 0 not in x.dims
-        and windows[0] == windows[-1] == _Window()
         and all(isinstance(w.size, int) and isinstance(w.stride, int) for w in windows)
         and all(window.dilation == window.input_dilation == 1 for window in windows)
     )
