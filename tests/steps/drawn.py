@@ -145,7 +145,8 @@ def check(seed):
         }
         for size in rng.permutation([large, small, small])
     ]
-    case = f"{seed=} {kind} {loss} {optimizer} {width=} {frozen=} {dtype} {large} {small} {first} {second}"
+    case = f"{seed=} {kind} {loss} {optimizer} {width=} {frozen=} {dtype} "
+    case += f"{large} and {small} rows, {first}, then {second}"
     make, read, rewrite = KINDS[kind]
 
     def loss_fn(model, batch, key):

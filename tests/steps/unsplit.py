@@ -57,4 +57,3 @@ if __name__ == "__main__":
     jaxdist.initialize()
     check(locally=True)
     check_diagnosis()
-    print("equal")

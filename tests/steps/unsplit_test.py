@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 
 import jaxdist
 from tests import models
+from tests.cluster import jobs
 from tests.steps import unsplit
 
 SGD = optax.sgd(0.1)
@@ -20,6 +21,10 @@ class UnsplitTest(parameterized.TestCase):
     @parameterized.parameters(1, 3, 4)
     def test_a_graph_net_and_a_pinn_equal_jit(self, replicas):
         unsplit.check(replicas)
+
+    @pytest.mark.contract
+    def test_in_two_processes(self):
+        jobs.launch(unsplit.__file__, patience=300).succeeded()
 
     @parameterized.product(
         batch=(None, {"rate": 1.0}),

@@ -20,12 +20,13 @@ _DONE_AGAIN = ("name", "sharding_constraint", "convert_element_type", "reshape",
 
 
 def on_whole_batch(layout: Layout, row_axes: tuple[str, ...], trace: LossTrace) -> Forward:
-    fn: Forward = trace
-    # A custom backward pass may use the axis although the forward pass does not.
+    return _gathering(layout, trace, trace) if row_axes else trace
+
+
+def may_use_axis(trace: LossTrace) -> bool:
+    """A custom backward pass may use the replicas' axis although the forward pass does not."""
     kinds = (eqn.primitive.name for eqn in jaxprs.all_equations(trace.jaxpr))
-    if trace.uses_replica_axis or "custom_vjp_call" in kinds:
-        fn = as_only_replica(fn, trace.axis_names)
-    return _gathering(layout, trace, fn) if row_axes else fn
+    return trace.uses_replica_axis or "custom_vjp_call" in kinds
 
 
 def on_own_rows(layout: Layout, trace: LossTrace) -> Forward:

@@ -49,7 +49,8 @@ class Whole:
 
     def run(self, layout: Layout, start: Outset, batch: Any, places: Any) -> LossPass:
         size, topology = sum(trace.rows for trace in self.traces), layout.topology
-        return _passes.run(
+        run = functools.partial(
+            _passes.run,
             start,
             true_rows(topology, self.row_axes, batch, places, size),
             jnp.ones(size, bool),
@@ -57,6 +58,8 @@ class Whole:
             functools.partial(_forward.on_whole_batch, layout, self.row_axes),
             arrange=lambda slices: topology.split_rows(slices, self.row_axes, axis=1),
         )
+        needs_axis = any(map(_forward.may_use_axis, set(self.traces)))
+        return _forward.as_only_replica(run, self.traces[0].axis_names if needs_axis else ())()
 
 
 def true_rows(topology: Topology, axes: tuple[str, ...], batch: Any, places: Any, size: int) -> Any:
