@@ -36,6 +36,11 @@ def keywords_of(loss_fn: LossFn) -> list[str]:
     ]
 
 
+def call_loss(loss_fn: LossFn, *args: Any, **offered: Any) -> Any:
+    """Calls a loss function with those of `train` and `step` that it asks for."""
+    return loss_fn(*args, **{name: offered[name] for name in keywords_of(loss_fn)})
+
+
 def require_loss_fn(loss_fn: LossFn) -> None:
     try:
         signature = inspect.signature(loss_fn, follow_wrapped=False)

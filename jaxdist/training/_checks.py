@@ -9,6 +9,8 @@ import numpy as np
 import optax
 
 from jaxdist import _names, states
+from jaxdist.losses import Loss
+from jaxdist.options import LossFn, call_loss
 from jaxdist.states import Placement, TrainState
 from jaxdist.training._trainer import DataParallel
 
@@ -17,7 +19,8 @@ _RANDOM = (
     "one device. That is as it should be; check again with the rate at 0 to see the rest."
 )
 _MICRO_BATCHES = "With micro_batches, a loss that mixes rows sees one slice of the batch at a time."
-_ROUNDING = "Rounding, if the model computes in 16 bits: raise `tolerance`."
+_NUDGE, _NOISE_MARGIN = 1.011, 4
+_ROUNDING = "Rounding that the model amplifies: raise `tolerance`."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,8 +64,8 @@ def check_equivalence(
         trainer: Gives the loss function, the devices, and what the loss sees of a batch.
         model: As for `DataParallel.init`. It stays as it is, and must fit on one device.
         batch: A global batch.
-        tolerance: The largest difference that counts as rounding, as a share of the step. A model
-            that computes in bfloat16 needs about 0.05.
+        tolerance: The largest difference that counts as rounding, as a share of the step. What
+            one device is seen to round, as in bfloat16 or on a TPU, is allowed on top of that.
 
     Examples:
         >>> masked_mean = lambda w, x, key: (w * x).sum() / (x != 0).sum()
@@ -76,11 +79,11 @@ def check_equivalence(
     options = trainer._options
     topology = options.topology
 
-    def probe(**settings: Any) -> DataParallel:
+    def probe(loss_fn: LossFn = options.loss_fn, rate: float = 1, **settings: Any) -> DataParallel:
         kept = {
             name: getattr(options, name) for name in ("trainable", "compute_dtype", "axis_name")
         }
-        return DataParallel(options.loss_fn, optax.sgd(1.0), **kept, **settings)
+        return DataParallel(loss_fn, optax.sgd(rate), **kept, **settings)
 
     # Where a process is one replica, one of its devices stands for it.
     replicas = list(topology.mesh.devices.flat[:: topology.width])
@@ -92,7 +95,8 @@ def check_equivalence(
         micro_batches=options.micro_batches,
         batch_view=options.batch_view if options.strategy.exact else "per_replica",
     )
-    one = probe(replicas=options.replicas.local_devices[:1], batch_view="whole")
+    alone: dict[str, Any] = {"replicas": options.replicas.local_devices[:1], "batch_view": "whole"}
+    one = probe(**alone)
     state = many.init(model)
     model = many.model(state, gather=True)  # Rank 0's.
     batch = trainer.checked(batch).on_host()
@@ -107,13 +111,28 @@ def check_equivalence(
 
     is_random = "random_bits" in str(many.jaxpr(state, batch))
     expected, found = stepped(one, one.init(model)), stepped(many, state)
-    differences = _differences(_floats(model), expected, found, tolerance)
+    differences = _differences(_floats(model), expected, found, expected, tolerance)
+    if differences:  # The same step with other last digits shows how much the device rounds.
+        nudged = probe(_times(options.loss_fn, _NUDGE), 1 / _NUDGE, **alone)
+        again = stepped(nudged, nudged.init(model))
+        differences = _differences(_floats(model), expected, found, again, tolerance)
     causes = [_RANDOM] * is_random
     if plan.cause.mixing:
         causes += [f"{plan.cause.reason}."] * (plan.view.name == "per_replica")
         causes += [_MICRO_BATCHES] * (options.micro_batches > 1)
     subject = f"{topology.replicas} replicas and one device"
     return Findings(subject, differences, tuple(causes or [_ROUNDING]) if differences else ())
+
+
+def _times(loss_fn: LossFn, factor: float) -> LossFn:
+    def scaled(*args: Any, train: bool, step: Any) -> Loss:
+        loss = call_loss(loss_fn, *args, train=train, step=step)
+        loss = loss if isinstance(loss, Loss) else Loss(loss)
+        values = jnp.asarray(loss.values)
+        values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
+        return dataclasses.replace(loss, values=factor * values)
+
+    return scaled
 
 
 def _floats(model: Any) -> dict[str, np.ndarray]:
@@ -125,6 +144,7 @@ def _differences(
     start: Mapping[str, np.ndarray],
     expected: Mapping[str, np.ndarray],
     found: Mapping[str, np.ndarray],
+    again: Mapping[str, np.ndarray],
     tolerance: float,
 ) -> dict[str, str]:
     def distance(a: np.ndarray, b: np.ndarray) -> float:
@@ -138,9 +158,10 @@ def _differences(
     for name, step in steps.items():
         error, size = distance(found[name], expected[name]), max(step, floor)
         rounding = jnp.finfo(start[name].dtype).eps * np.abs(start[name]).max(initial=0)
+        noise = _NOISE_MARGIN * distance(again[name], expected[name])
         if not np.isfinite(found[name][np.isfinite(start[name])]).all():
             differences[name] = "by not being finite"
-        elif error and not error <= tolerance * size + 2 * float(rounding):
+        elif error and not error <= tolerance * size + 2 * float(rounding) + noise:
             differences[name] = f"by {error:.2g}, in a step of {step:.2g}"
     return differences
 

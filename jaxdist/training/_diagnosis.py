@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxdist import data, jaxprs, placement, states, steps
 from jaxdist._nans import Culprit, Followed
 from jaxdist.data import Batch, RowSplit
-from jaxdist.options import Options, keywords_of
+from jaxdist.options import Options, call_loss
 from jaxdist.placement import Simulated
 from jaxdist.replicas import Replicas
 from jaxdist.states import TrainState
@@ -102,12 +102,11 @@ def _replay(
     """Plans the same step for one device, with each weight by itself and each row numbered."""
     from jaxdist.program import module_scopes  # Training needs nothing else of that package.
 
-    topology, keywords = plan.layout.topology, keywords_of(options.loss_fn)
+    topology = plan.layout.topology
 
     def loss_fn(model: Any, numbered: Any, key: Any, *, train: bool, step: Any) -> Any:
         checkpoint_name(numbered[1], _ROW_NUMBERS)
-        given = {"train": train, "step": step}
-        return options.loss_fn(model, numbered[0], key, **{name: given[name] for name in keywords})
+        return call_loss(options.loss_fn, model, numbered[0], key, train=train, step=step)
 
     plain = dataclasses.replace(
         options,

@@ -44,6 +44,19 @@ class ChecksTest(parameterized.TestCase):
             self.assertLen(findings.causes, 1)
             self.assertIn(cause, findings.causes[0])
 
+    def test_a_device_that_rounds_its_products_is_no_difference(self):
+        rounding = jax.custom_vjp(lambda x: x)  # As a TPU does, to 7 bits.
+        rounding.defvjp(lambda x: (x, None), lambda _, g: (jax.lax.reduce_precision(g, 8, 7),))
+
+        def loss_fn(p, batch, key):
+            return (rounding(jnp.tanh(rounding(batch["x"] @ p["w1"])) @ p["w2"]) - batch["y"]) ** 2
+
+        trainer = jaxdist.DataParallel(loss_fn, optax.sgd(0.1), replicas=4, **APART)
+        findings = jaxdist.check_equivalence(
+            trainer, models.mlp(), *models.mlp_batches(50), tolerance=1e-5
+        )
+        self.assertTrue(findings, findings)
+
     def test_drift_names_the_weight_that_a_strategy_forgot(self):
         @dataclasses.dataclass(frozen=True)
         class Forgetful(jaxdist.Strategy):

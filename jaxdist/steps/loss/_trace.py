@@ -15,7 +15,7 @@ from jaxdist._memo import memoized
 from jaxdist.data import Form
 from jaxdist.jaxprs.rows import with_own_draws
 from jaxdist.losses import Loss, Summary, Summed, summarize
-from jaxdist.options import LossFn, keywords_of
+from jaxdist.options import LossFn, call_loss
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.states import Arrays, Layout
 from jaxdist.steps.loss import _writes
@@ -190,14 +190,13 @@ def _jaxpr_of(objective: Objective, fn: Callable[..., Any], replicas: int, *args
 
 
 def _trace(objective: Objective, inputs: Inputs, replicas: int) -> tuple[Any, Outputs, Summary]:
-    keywords, skeleton = keywords_of(objective.fn), objective.layout.skeleton
+    skeleton = objective.layout.skeleton
 
     def run(inputs: Inputs) -> tuple[Outputs, Summary]:
         live = objective.live_model(inputs.model)
         given = {"train": objective.training, "step": inputs.step}
         with objective.scopes(live):
-            extra = {name: given[name] for name in keywords}
-            loss = objective.fn(live, data.bare(inputs.batch), inputs.key, **extra)
+            loss = call_loss(objective.fn, live, data.bare(inputs.batch), inputs.key, **given)
         loss = loss if isinstance(loss, Loss) else Loss(loss)
         summed, summary = summarize(loss, inputs.real)
         replaced = {}
