@@ -98,6 +98,8 @@ def run(argv: Sequence[str]) -> int:
         status, message = 1, str(error)
     except (ValueError, OSError, ModuleNotFoundError) as error:
         status, message = 2, str(error)
+    except MemoryError:
+        status, message = 2, "memory ran out. Give a smaller file, model or --batch_size."
     except KeyboardInterrupt:
         status, message = 130, "interrupted."
     print(f"jaxdist {name}: {message}", file=sys.stderr)

@@ -3,9 +3,10 @@
 usage: jaxdist run PATH [--feed=[NAME=]FILE]... [--output=NAME]... [--json] [--out=FILE.npz]
                    [--function=NAME]
 
-A feed file is .npy or a table as text, or one .npz with all inputs by name. If an output is not
-finite, the first operation and module that made it so are named, and the exit status is 1. A
-program is code: run one only if you trust its source.
+A feed file is .npy or a table as text, or one .npz with all inputs by name. A classifier from
+`jaxdist train` also names each row's class. If an output is not finite, the first operation and
+module that made it so are named, and the exit status is 1. A program is code: run one only if you
+trust its source.
 
 Examples:
   jaxdist run run/model --batch_size=4
@@ -13,10 +14,11 @@ Examples:
   jaxdist run run/model --feed=inputs.npz --out=outputs.npz
 """
 
+import dataclasses
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from absl import flags as absl_flags
@@ -29,7 +31,7 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     text = "NAME=FILE, or FILE alone to feed the inputs in order"
     absl_flags.DEFINE_multi_string("feed", [], text, flag_values=flags)
     text = "The first row of each table is a header; --noheader says it is data. By default a row "
-    text += "of names is a header, and a row of exactly 0, 1, 2 and so on is refused."
+    text += "of names is a header, and a row of years or of 0, 1, 2 and so on is refused."
     absl_flags.DEFINE_bool("header", None, text, flag_values=flags)
     absl_flags.DEFINE_string("out", None, "An .npz file for the outputs, by name.", flags)
     text = "The name or position of an output to print. By default, all"
@@ -70,7 +72,19 @@ def _nested_list(array: Any) -> Any:
     return array.tolist()
 
 
+def _classes(path: str, outputs: Mapping[str, Any]) -> list[str | int]:
+    """Returns the label of each row's largest logit, if the bundle names its classes."""
+    from jaxdist import tables
+
+    classes, shapes = tables.read_classes(path), [array.shape[1:] for array in outputs.values()]
+    if not classes or shapes != [(len(classes),)]:
+        return []
+    return [classes[i] for i in next(iter(outputs.values())).argmax(axis=1)]
+
+
 def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
+    import numpy as np
+
     from jaxdist.program import printable, type_text
 
     (path,) = _programs.positional(args, "PATH")
@@ -88,14 +102,18 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         function=flags.function,
         header=flags.header,
     )
+    classes = [] if flags.program or result.non_finite else _classes(path, result.outputs)
     if flags.out:
-        result.save(flags.out)
+        named = {"class": np.array(classes)} if classes else {}
+        dataclasses.replace(result, outputs=result.outputs | named).save(flags.out)
     if flags.json:
         print(json.dumps([_nested_list(array) for array in result.outputs.values()]))
     else:
         for name, array in result.outputs.items():
             values = "" if flags.out else f"\n{array}"
             print(f"{printable(name)}: {type_text(array.dtype, array.shape)}{values}")
+        if classes and not flags.out:
+            print("class:", *(printable(str(label)) for label in classes), sep="\n")
     if result.non_finite is not None:
         print(f"jaxdist run: {result.non_finite}", file=sys.stderr)
     return 0 if result.non_finite is None else 1

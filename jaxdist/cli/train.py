@@ -56,6 +56,8 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     )
     absl_flags.DEFINE_string("label", None, "The table's column of labels.", flags)
     absl_flags.DEFINE_multi_string("ignore", [], "A column of the table to leave out", flags)
+    text = "A column of numbers to take as it is, even if it looks like an identifier or a time"
+    absl_flags.DEFINE_multi_string("keep", [], text, flag_values=flags)
     count("steps", 1000, "The step to stop at.")
     count("batch_size", None, "Rows a step, over all replicas: 128, or 16 for the language model.")
     absl_flags.DEFINE_float(
@@ -108,10 +110,10 @@ def _check_usage(flags: absl_flags.FlagValues, args: Sequence[str]) -> None:
         raise absl_flags.Error("Say where to write, as in --workdir=run.")
     if "://" in flags.workdir:
         raise absl_flags.Error(f"--workdir is {flags.workdir}. It must be a local folder.")
-    if (flags.label is not None or flags.ignore) and (
+    if (flags.label is not None or flags.ignore or flags.keep) and (
         flags.recipe != "classifier" or not flags.data
     ):
-        raise absl_flags.Error("--label and --ignore are for the classifier, with --data=TABLE.")
+        raise absl_flags.Error("--keep, --label and --ignore are for the classifier, with --data.")
     if flags.recipe == "classifier" and (given := [n for n in _SHAPE if flags[n].present]):
         raise absl_flags.Error(f"--{given[0]} is for --recipe=language_model.")
     if flags.learning_rate is not None and not 0 < flags.learning_rate < math.inf:
@@ -135,7 +137,7 @@ def _shape(flags: absl_flags.FlagValues) -> dict[str, int]:
     return {name: getattr(flags, name) for name in _SHAPE if flags.recipe == "language_model"}
 
 
-def _recipe(flags: absl_flags.FlagValues) -> "Recipe":
+def _recipe(flags: absl_flags.FlagValues, keep: Sequence[str] = ()) -> "Recipe":
     from jaxdist import recipes
 
     names = ("batch_size", "learning_rate", "seed")
@@ -144,20 +146,32 @@ def _recipe(flags: absl_flags.FlagValues) -> "Recipe":
     if data is not None and (not os.path.exists(data) or os.path.isdir(data)):
         raise ValueError(f"There is no file {data!r}. Check --data.")
     if flags.recipe == "classifier":
-        options |= {"label": flags.label, "ignore": flags.ignore}
+        options |= {"label": flags.label, "ignore": flags.ignore, "keep": [*flags.keep, *keep]}
         return recipes.classifier(data, **options)
     return recipes.language_model(data, **options, **_shape(flags))
 
 
-def _choose(recipe: "Recipe", workdir: pathlib.Path, options: Mapping[str, Any]) -> dict[str, Any]:
+def _recipe_of_run(flags: absl_flags.FlagValues, earlier: Mapping[str, Any] | None) -> "Recipe":
+    """Returns the recipe. A run that began on identifiers or rounded timestamps keeps them."""
+    recipe = _recipe(flags)
+    if earlier and earlier.get("data") != recipe.data_digest:
+        shifted = [column.name for column in recipe.encoding if column.offset]
+        ids = [name for name, what in recipe.treatment if what.endswith("identifier")]
+        for keep in filter(None, dict.fromkeys([(*shifted, *ids[i:]) for i in (0, 1, len(ids))])):
+            if (other := _recipe(flags, keep)).data_digest == earlier.get("data"):
+                return other
+    return recipe
+
+
+def _choose(
+    recipe: "Recipe", earlier: Mapping[str, Any] | None, options: Mapping[str, Any]
+) -> dict[str, Any]:
     """Returns the strategy's settings for --strategy=auto. A run that resumes keeps its own."""
     import jax
 
-    from jaxdist import cluster, training
+    from jaxdist import training
 
-    leads = jax.process_index() == 0
-    earlier = _workdir.earlier_settings(workdir) if leads else None
-    if earlier := cluster.gather("the settings of the run so far", earlier)[0]:
+    if earlier:
         chosen = _strategy_flags.among(earlier)
         report = (
             f"Keeping {_strategy_flags.build(chosen, recipe.schedule)}, which this run began with."
@@ -167,7 +181,7 @@ def _choose(recipe: "Recipe", workdir: pathlib.Path, options: Mapping[str, Any])
             recipe.loss_fn, recipe.optimizer, recipe.make_model, recipe.train_batch(0), **options
         )
         chosen, report = _strategy_flags.describe(choice.strategy), str(choice)
-    if leads:
+    if jax.process_index() == 0:
         print(report, end="\n\n", flush=True)
     return chosen
 
@@ -176,8 +190,9 @@ def _export(recipe: "Recipe", model: Any, path: pathlib.Path) -> None:
     from jaxdist import tables
 
     jaxdist.save(model, path, [recipe.input_spec], constraints=recipe.constraints)
-    if recipe.columns:
-        tables.write_columns(path, {str(recipe.input_spec.name): recipe.columns}, recipe.classes)
+    columns = {str(recipe.input_spec.name): recipe.encoding} if recipe.encoding else {}
+    if columns or recipe.classes != tuple(range(len(recipe.classes))):
+        tables.write_columns(path, columns, recipe.classes)
 
 
 def _check_export(path: pathlib.Path, x: Any, expected: Any) -> tuple[Any, float]:
@@ -228,8 +243,10 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
     from jaxdist import cluster
 
     leads = jax.process_index() == 0
+    earlier = _workdir.earlier_settings(workdir) if leads else None
+    earlier = cluster.gather("the settings of the run so far", earlier)[0]
     with cluster.busy("reading the data"):
-        recipe = _recipe(flags)
+        recipe = _recipe_of_run(flags, earlier)
     settings = {
         "recipe": flags.recipe,
         "data": recipe.data_digest,
@@ -249,7 +266,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         "compute_dtype": flags.compute_dtype or recipe.compute_dtype,
     }
     if chosen["strategy"] == _strategy_flags.AUTO:
-        chosen = _choose(recipe, workdir, options)
+        chosen = _choose(recipe, earlier, options)
         settings |= chosen
     strategy = _strategy_flags.build(chosen, recipe.schedule)
     trainer = jaxdist.DataParallel(recipe.loss_fn, recipe.optimizer, strategy, **options)
@@ -270,7 +287,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
             where += f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
             print(
                 f"Training the {flags.recipe} recipe on {where}, {recipe.batch_size} rows a step.\n"
-                f"Data: {recipe.description}.\n\n{explanation}\n",
+                f"Data: {recipe.description}\n\n{explanation}\n",
                 flush=True,
             )
         state = jaxdist.fit(

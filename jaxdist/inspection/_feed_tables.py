@@ -13,8 +13,8 @@ from jaxdist import tables
 from jaxdist.program import Variable, counted
 
 # A line that is one number, whose commas are a decimal mark or separate thousands.
-_THOUSANDS = rb"[-+]?\d{1,3}(?:,\d{3})*(?:\.\d+)?"
-_DECIMAL_COMMA = rb"[-+]?\d+(?:,\d+(?:[eE][-+]?\d+)?)?"
+_THOUSANDS = r"[-+]?\d{1,3}(?:,\d{3})*(?:\.\d+)?"
+_DECIMAL_COMMA = r"[-+]?\d+(?:,\d+(?:[eE][-+]?\d+)?)?"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,63 +23,71 @@ class Reading:
 
     header: bool | None = None
     others: Collection[str] = ()  # The names of the program's other inputs.
-    columns: Sequence[str] = ()  # The names of this input's columns, in order.
+    columns: Sequence[str | tables.Column] = ()  # This input's columns, in order.
 
 
 def read_table(content: bytes, variable: Variable, reading: Reading) -> np.ndarray:
     """Returns the input's value."""
-    header = reading.header
-    naming = reading.columns[0] if reading.columns and header is not False else None
-    layout = tables.find_layout(content, header=header, naming=naming)
+    columns = [column for column in reading.columns if isinstance(column, tables.Column)]
+    names = tuple(c.name if isinstance(c, tables.Column) else c for c in reading.columns)
+    layout = tables.find_layout(content, reading.header, names)
     if variable.lod_level > 1:
-        raise ValueError(
-            f"text cannot give the several dynamic sizes of input {variable.name!r}, which is "
-            f"{variable.type}. Use a .npy file."
-        )
+        raise ValueError(f"text cannot give the dynamic sizes of {variable.type}. Use a .npy file.")
     sample = [size if isinstance(size, int) else -1 for size in variable.shape[1:]]
     width, is_sequence = abs(math.prod(sample)), -1 in sample
+    takes = f"each sample of input {variable.name!r} ({variable.type}) takes "
+    takes += f"{'a multiple of ' * is_sequence}{width}"
     chosen: Any = slice(None)
-    coders = {}
     if layout.names is not None:
-        chosen = _chosen_columns(layout, variable.name, reading)
-        _check_header_width(layout, len(chosen), variable, width, is_sequence)
-        coders = dict.fromkeys(set(range(len(layout.names))) - set(chosen), lambda _: 0)
-    elif width == 1:
+        chosen = _chosen_columns(layout, names, variable.name, reading.others)
+        count = sum(column.width for column in columns) or len(chosen)
+        if not width or (count % width if is_sequence else count != width):
+            raise ValueError(
+                f"line {layout.header_line}: its header names {counted(len(chosen), 'column')} "
+                f"({layout.listing()}), but {takes}. Keep only its columns, and remove any title."
+            )
+    elif columns:
+        layout = dataclasses.replace(layout, names=names)
+    elif width == 1 and layout.separator == "," and b", " not in content[:4096]:
         _check_commas(layout, variable)
-
-    blocks = tables.read_rows(layout, variable.dtype, coders)
-    if layout.names is not None and len(layout.names) == 1:
-        blocks = _without_gaps(blocks, layout.header_line)
-    data = bytearray()  # It grows in place, where joining blocks would need a copy.
-    lines = first_count = 0
-    for rows in blocks:
-        if layout.names is None:
-            first_count = first_count or rows.values.shape[1]
-            _check_line_width(layout, rows, first_count, variable, width, is_sequence)
-        data += np.ascontiguousarray(rows.values[:, chosen]).view(np.uint8).data
-        lines += len(rows.lines)
-    if header is None and layout.names is None and lines > 1:
-        _check_not_column_numbers(layout)
+    data, lines, first = bytearray(), 0, layout.head[0]  # It grows in place, with no copy.
+    blocks = tables.read_rows(layout, variable.dtype, chosen, columns)
+    for numbers, values in _without_gaps(blocks, layout):
+        found = f"line {numbers[0]}: it has {counted(values.shape[1], 'number')}"
+        count = count if lines else values.shape[1]
+        if not width or values.shape[1] % width:
+            raise ValueError(
+                f"{found}, but {takes}. Put whole samples on a line, with no decimal comma or "
+                "thousands separator."
+            )
+        if is_sequence and values.shape[1] != count:
+            raise ValueError(f"{found}, but line {first.line} has {count}. Pad them to one length.")
+        if first.ends_empty and count < values.shape[1]:
+            raise ValueError(f"line {first.line}: its last cell is empty. Give every value.")
+        data += np.ascontiguousarray(values).view(np.uint8).data
+        lines += len(numbers)
+    if reading.header is None and not layout.header_line and lines > 1 and _may_be_header(layout):
+        raise ValueError(
+            f"line {first.line}: it may be a sample, or a header of years or column numbers. Say "
+            "which with --header or --noheader (in Python, header=True or False)."
+        )
     flat = np.frombuffer(data, variable.dtype)
     if not variable.shape and flat.size == 1:
         return flat.reshape(())
     return flat.reshape(lines if is_sequence else -1, *sample)
 
 
-def _takes(variable: Variable, width: int, is_sequence: bool) -> str:
-    multiple = "a multiple of " if is_sequence else ""
-    return f"each sample of input {variable.name!r} ({variable.type}) takes {multiple}{width}"
-
-
-def _chosen_columns(layout: tables.Layout, own: str, reading: Reading) -> np.ndarray:
+def _chosen_columns(
+    layout: tables.Table, wanted: Sequence[str], own: str, others: Collection[str]
+) -> np.ndarray:
     """Returns where the input's values are: by name if it has names, and else in order."""
     names = layout.names or ()
     # pandas and R write the rows' index as a first column that has no name.
     positions = np.arange(int(names[0] == ""), len(names))
     numbers = [re.fullmatch(r"(\D*)(\d{1,9})\]?", names[i]) for i in positions]
-    if reading.columns and not all(number and not number[1] for number in numbers):
-        return np.array([layout.column(name) for name in reading.columns])
-    _check_names(layout, own, reading.others)
+    if wanted and names[positions[0] :] != tuple(map(str, range(len(wanted)))):
+        return np.array([layout.column(name) for name in wanted])
+    _check_names(layout, own, others)
     if len({number and number[1] for number in numbers}) == 1 and numbers[0]:
         order = np.array([int(number[2]) for number in numbers if number])
         if order.min() <= 1 and (np.diff(np.sort(order)) == 1).all() and (np.diff(order) < 0).any():
@@ -90,92 +98,54 @@ def _chosen_columns(layout: tables.Layout, own: str, reading: Reading) -> np.nda
     return positions
 
 
-def _check_names(layout: tables.Layout, own: str, others: Collection[str]) -> None:
+def _check_names(layout: tables.Table, own: str, others: Collection[str]) -> None:
     """Refuses a header that names another input, whole or by parts such as `count_0`."""
     names = {name.casefold() for name in layout.names or ()}
-    if own.casefold() not in names:
-        if not any(other.casefold() in names for other in others):
-            names = {re.sub(r"[_.\[ ]*\d+\]?$", "", name) for name in names}
-        other = next((other for other in sorted(others) if other.casefold() in names), None)
-        if other is not None and own.casefold() not in names:
+    if names.isdisjoint(name.casefold() for name in (own, *others)):
+        names = {re.sub(r"[_.\[ ]*\d+\]?$", "", name) for name in names}
+    for other in sorted(others):
+        if other.casefold() in names and own.casefold() not in names:
             raise ValueError(
                 f"line {layout.header_line}: its header names the input {other!r}, but it is fed "
                 f"to {own!r}. Exchange the feeds, or rename the column."
             )
 
 
-def _check_header_width(
-    layout: tables.Layout, columns: int, variable: Variable, width: int, is_sequence: bool
-) -> None:
-    if not width or (columns % width if is_sequence else columns != width):
-        raise ValueError(
-            f"line {layout.header_line}: its header names {counted(columns, 'column')} "
-            f"({layout.listing()}), but {_takes(variable, width, is_sequence)}. Keep only that "
-            "input's columns, or if the line is a title, remove it."
-        )
-
-
-def _check_line_width(
-    layout: tables.Layout,
-    rows: tables.Rows,
-    first_count: int,
-    variable: Variable,
-    width: int,
-    is_sequence: bool,
-) -> None:
-    count, first = rows.values.shape[1], layout.first
-    found = f"line {rows.lines[0]}: it has {counted(count, 'number')}"
-    if not width or count % width:
-        raise ValueError(
-            f"{found}, but {_takes(variable, width, is_sequence)}. Put whole samples on a line, "
-            "with no decimal comma or thousands separator."
-        )
-    if is_sequence and count != first_count:
-        raise ValueError(
-            f"{found}, but line {first.line} has {first_count}. The samples of input "
-            f"{variable.name!r} must have one length: pad them."
-        )
-    if first.empty and first_count < count:
-        raise ValueError(f"line {first.line}: its last cell is empty. Give every value.")
-
-
-def _check_commas(layout: tables.Layout, variable: Variable) -> None:
+def _check_commas(layout: tables.Table, variable: Variable) -> None:
     """Refuses one column of numbers whose own commas would cut each into several samples."""
-    if layout.separator != ",":
-        return
-    *_, body = layout.content.removeprefix(b"\xef\xbb\xbf").split(b"\n", layout.first.line - 1)
-    floating = jnp.issubdtype(variable.dtype, jnp.inexact)
-    for number in (_THOUSANDS, _DECIMAL_COMMA) if floating else (_THOUSANDS,):
-        if re.fullmatch(rb"(?:\s*+%s[ \t]*+(?:[\r\n]|\Z))++\s*" % number, body):
-            at = body.index(b",")
-            line = layout.first.line + body.count(b"\n", 0, at)
-            text = body[body.rfind(b"\n", 0, at) + 1 :][:40].split()[0].decode()
+    texts = {",".join(row.cells): row.line for row in layout.head}
+    text = next((text for text in texts if "," in text), None)
+    for number in (_THOUSANDS, _DECIMAL_COMMA)[: 1 + jnp.issubdtype(variable.dtype, jnp.inexact)]:
+        if text and all(re.fullmatch(number, text) for text in texts):
             raise ValueError(
-                f"line {line}: {text!r} may be one number or several. Write numbers as in 1234.5, "
-                "with no decimal comma or thousands separator, or separate them with spaces."
+                f"line {texts[text]}: {text[:40]!r} may be one number or several. Write numbers as "
+                "in 1234.5, with no decimal comma or thousands separator, or with spaces between."
             )
 
 
-def _check_not_column_numbers(layout: tables.Layout) -> None:
-    cells = layout.first.cells
-    if all(cell == str(column) for column, cell in enumerate(cells)):
-        raise ValueError(
-            f"line {layout.first.line}: it may be a sample, or a header of column numbers as "
-            "pandas writes. Say which with --header or --noheader (in Python, header=True or "
-            "False)."
-        )
+def _may_be_header(layout: tables.Table) -> bool:
+    """Whether the first row counts as column names do, and is unlike the samples below it."""
+    first, below = layout.head[0].cells, [cell for row in layout.head[1:9] for cell in row.cells]
+    if not all(re.fullmatch(r"\d{1,9}", cell) for cell in first):
+        return False
+    steps = set(np.diff(list(map(int, first))).tolist())
+    years = [cell for cell in first + below if re.fullmatch(r"(1[89]|20)\d\d", cell)]
+    has_fractions = not all(cell.isdecimal() for cell in below)
+    are_years = years == first and (has_fractions or len(first) > 1) and 0 not in steps
+    is_even = len(first) > 2 and len(steps) == 1 and 0 not in steps and has_fractions
+    is_quoted = re.match(rb'[^\n"]{0,3}"[^\n]*\n[^"]{2}', layout.content)
+    return bool((first[0] == "0" and steps <= {1}) or are_years or is_even or is_quoted)
 
 
-def _without_gaps(blocks: Iterator[tables.Rows], line: int) -> Iterator[tables.Rows]:
+def _without_gaps(blocks: Iterator[Any], layout: tables.Table) -> Iterator[Any]:
     """Refuses an empty line inside one named column: spreadsheets write an empty cell so."""
-    step = None  # Some programs leave an empty line after every row.
+    line, step = layout.header_line, 2  # Some programs leave an empty line after every row.
     for rows in blocks:
-        steps = np.diff(rows.lines, prepend=line)
-        step = min(step or 2, steps.min())
-        if (gaps := np.flatnonzero(steps > step)).size:
+        steps, line = np.diff(rows.lines, prepend=line), rows.lines[-1]
+        step = min(step, steps.min())
+        if layout.header_line and len(layout.names or ()) == 1 and (steps > step).any():
             raise ValueError(
-                f"line {rows.lines[gaps[0]] - 1}: it holds no value, and in a single column that "
-                "may be an empty cell. Give the value, or remove the line and any title."
+                f"line {rows.lines[steps > step][0] - 1}: it holds no value, which in a single "
+                "column may be an empty cell. Give the value, or remove the line and any title."
             )
-        line = rows.lines[-1]
         yield rows

@@ -1,5 +1,6 @@
 """A small network with BatchNorm and dropout, for labelled arrays of any shape."""
 
+import collections
 import functools
 import hashlib
 import os
@@ -16,6 +17,7 @@ from jaxdist.recipes._recipe import Batch, Recipe, in_batches
 
 _DIGITS = pathlib.Path(__file__).parent / "data" / "digits.npz"
 _WIDTH = 256
+_MAX_BATCH_VALUES = 1 << 30
 
 
 class _Block(nnx.Module):
@@ -46,11 +48,21 @@ class Classifier(nnx.Module):
         return self.head(x)
 
 
+def _columns_text(treatment: Sequence[tuple[str, str]]) -> str:
+    """Returns a line for each way in which columns were read."""
+    names = collections.defaultdict(list)
+    for name, what in treatment:
+        names[what].append(repr(name[:40]))
+    shown = {w: n if len(n) <= 12 else [*n[:10], f"{len(n) - 10:,} more"] for w, n in names.items()}
+    return "".join(f"\n  {', '.join(some)}: {what}" for what, some in shown.items())
+
+
 def classifier(
     data: str | os.PathLike[str] | None = None,
     *,
     label: str | None = None,
     ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
     batch_size: int = 128,
     learning_rate: float = 3e-3,
     seed: int = 0,
@@ -61,17 +73,21 @@ def classifier(
         data: An .npz file with `x_train`, `y_train`, `x_test` and `y_test`, or with `x` and `y`.
             With `label`, a table such as a CSV file. By default, the UCI handwritten digits.
         label: The name of the table's column of labels, which are strings or whole numbers.
-        ignore: The names of columns to leave out. All others must hold numbers.
+        ignore: The names of columns to leave out.
+        keep: The names of columns of numbers to take as they are, though they look like
+            identifiers or lose digits in float32.
         batch_size: Rows a step, over all replicas.
         learning_rate: The peak rate.
         seed: Decides the first weights and the order of the rows.
 
     Raises:
-        ValueError: If the file is malformed. It names the array, the row and the fix.
+        ValueError: If the file is malformed. It names the array or the columns, and the fix.
     """
-    rows = read_labelled_data(_DIGITS if data is None else data, label, ignore)
+    rows = read_labelled_data(_DIGITS if data is None else data, label, ignore, keep)
     count, shape = len(rows.x_train), rows.x_train.shape[1:]
     classes = len(rows.classes)
+    if batch_size * rows.x_train[0].size > _MAX_BATCH_VALUES:
+        raise ValueError(f"A batch of {batch_size:,} rows takes over 4 GiB. Lower --batch_size.")
 
     @functools.lru_cache(maxsize=2)
     def order(epoch: int) -> np.ndarray:
@@ -100,9 +116,11 @@ def classifier(
         description=(
             f"{'UCI handwritten digits' if data is None else data}: {count:,} training and "
             f"{len(rows.x_test):,} test rows of shape {list(shape)}, {classes} classes"
-            + (f", without the columns {list(rows.left_out)}" if rows.left_out else "")
+            + _columns_text(rows.treatment)
         ),
         data_digest=digest.hexdigest(),
         classes=rows.classes,
         columns=rows.columns,
+        encoding=rows.encoding,
+        treatment=rows.treatment,
     )

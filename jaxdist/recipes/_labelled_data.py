@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdist import tables
 from jaxdist.recipes._labelled_table import read_labelled_table
 
 _SPLIT = ("x_train", "y_train", "x_test", "y_test")
@@ -27,8 +28,12 @@ class LabelledData(NamedTuple):
     x_test: np.ndarray
     y_test: np.ndarray
     classes: tuple[str | int, ...]
-    columns: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()
+    encoding: tuple[tables.Column, ...] = ()
+    treatment: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.encoding)
 
 
 def _load(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -103,6 +108,9 @@ def _number_classes(
     """Returns each row's class, from 0, and the label of each class, in sorted order."""
     is_numeric = labels.dtype.kind in "biuf"
     distinct, y = np.unique(labels, return_inverse=True)
+    if labels.dtype.kind == "T" and all(map(str.isdecimal, distinct)):  # Codes, such as 010 and 9.
+        order = np.argsort(distinct.astype(float), kind="stable")
+        distinct, y = distinct[order], np.argsort(order)[y]
     classes = [int(label) if is_numeric else label for label in distinct.tolist()]
     # Class numbers may skip a few, but the years 2020 to 2022 are three classes.
     limit = max(_FEW_CLASSES, 2 * len(classes))
@@ -146,24 +154,27 @@ def _from_npz(path: str | os.PathLike[str]) -> LabelledData:
 
 
 def _from_table(
-    path: str | os.PathLike[str], label: str | None, ignore: Sequence[str]
+    path: str | os.PathLike[str], label: str | None, ignore: Sequence[str], keep: Sequence[str]
 ) -> LabelledData:
-    table = read_labelled_table(path, label, ignore)
-    if table.labels.dtype.kind == "f" and (row := _first_fraction(table.labels)) is not None:
-        raise ValueError(f"the column {label!r} holds {table.labels[row]}, {_NO_CLASS}")
-    y, classes = _number_classes(table.labels, keep_numbers=False)
-    return LabelledData(*_held_out(table.x, y), classes, table.columns, table.left_out)
+    x, labels, encoding, treatment = read_labelled_table(path, label, ignore, keep)
+    if labels.dtype.kind == "f" and (row := _first_fraction(labels)) is not None:
+        raise ValueError(f"the column {label!r} holds {labels[row]}, {_NO_CLASS}")
+    y, classes = _number_classes(labels, keep_numbers=False)
+    return LabelledData(*_held_out(x, y), classes, encoding, treatment)
 
 
 def read_labelled_data(
-    path: str | os.PathLike[str], label: str | None = None, ignore: Sequence[str] = ()
+    path: str | os.PathLike[str],
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
 ) -> LabelledData:
     """Reads an .npz file or a table. Unless it has test rows of its own, a fifth is held out."""
     try:
-        if label is None and not ignore and _is_zip(path):
+        if label is None and not ignore and not keep and _is_zip(path):
             data = _from_npz(path)
         else:
-            data = _from_table(path, label, ignore)
+            data = _from_table(path, label, ignore, keep)
         if len(np.unique(data.y_train)) < 2:
             raise ValueError("its training rows have fewer than two classes. Add rows of another.")
     except ValueError as error:

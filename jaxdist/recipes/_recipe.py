@@ -12,11 +12,13 @@ import optax
 from flax import nnx
 
 import jaxdist
+from jaxdist import tables
 
 Batch = dict[str, np.ndarray]  # The model's input "x" and the labels "y".
 
 _WARMUP_STEPS = 50
 _DECAY_FROM = 200
+_MAX_ROWS, _MAX_TOKENS = 1 << 19, 1 << 24  # In one step.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,10 +33,12 @@ class Recipe:
         test_batches: The held-out data.
         input_spec: The model's input, for `jaxdist.save`.
         constraints: Limits on that input's named sizes.
-        description: The data, in a line.
+        description: The data in a line, and what was done with a table's columns in more.
         data_digest: A SHA-256 of the data, to tell whether a run continues on the same.
         classes: For a classifier, the label that each logit stands for.
         columns: For a table, the names of the columns that the model takes, in order.
+        encoding: How each of those columns becomes a part of the model's input.
+        treatment: The name of each column of the table, and what was done with it.
         tokens_per_row: For a language model, its context.
         compute_dtype: The type to compute in on this machine, if not that of the weights.
         sample: If the model writes text, a function from the trained model to some.
@@ -51,9 +55,18 @@ class Recipe:
     data_digest: str
     classes: tuple[str | int, ...] = ()
     columns: tuple[str, ...] = ()
+    encoding: tuple[tables.Column, ...] = ()
+    treatment: tuple[tuple[str, str], ...] = ()
     tokens_per_row: int | None = None
     compute_dtype: str | None = None
     sample: Callable[[Callable[..., Any]], str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.batch_size > (limit := min(_MAX_ROWS, _MAX_TOKENS // (self.tokens_per_row or 1))):
+            raise ValueError(
+                f"A step of this recipe takes at most {limit:,} rows, not {self.batch_size:,}. "
+                "Lower --batch_size."
+            )
 
     @functools.cached_property
     def model(self) -> nnx.Module:

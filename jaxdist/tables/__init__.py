@@ -1,20 +1,23 @@
-"""Reads users' data files: their bytes, unpacked, and the tables of numbers in them."""
+"""Reads users' data files: their bytes, unpacked, and the tables in them."""
 
-from jaxdist.tables._columns import read_columns, write_columns
+from jaxdist.tables._columns import Column, features, read_classes, read_columns, write_columns
 from jaxdist.tables._files import MAX_BYTES, as_utf8, read_bytes
-from jaxdist.tables._layout import Layout, find_layout
-from jaxdist.tables._numbers import is_missing, is_number, unfit
-from jaxdist.tables._rows import Rows, read_rows
+from jaxdist.tables._layout import Table, find_layout, folded
+from jaxdist.tables._numbers import is_missing, unfit
+from jaxdist.tables._rows import read_cells, read_rows
 
 __all__ = [
     "MAX_BYTES",
-    "Layout",
-    "Rows",
+    "Column",
+    "Table",
     "as_utf8",
+    "features",
     "find_layout",
+    "folded",
     "is_missing",
-    "is_number",
     "read_bytes",
+    "read_cells",
+    "read_classes",
     "read_columns",
     "read_rows",
     "unfit",

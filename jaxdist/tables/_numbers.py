@@ -1,6 +1,6 @@
 """What a cell of a table means as a number, and why one that has no such meaning has none."""
 
-import decimal
+import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -9,34 +9,46 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-BOOLEANS = {"true": "1", "false": "0"}
-_MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"})
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+_MISSING = frozenset({"", "?", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"})
 _WITH_COMMA = re.compile(r"[-+\u2212]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.'\u2019\s]\d{3})+([.,]\d+)?")
-# The typographic minus, and the wide signs of East Asian keyboards. `float` reads their digits.
+# The typographic minus, and the wide signs of East Asian keyboards. `float` would read 1_0 as 10.
 _SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e_", "--+.?")
+_SPELLING = {".": _SIGNS, ",": _SIGNS | str.maketrans(",.", ".,")}
 _PLAIN = "Write numbers as in -1234.5"
 
 
-def _plain(cell: str, decimal_mark: str) -> str:
-    """Returns a stripped cell as Python spells numbers, or else as something that is none."""
-    if decimal_mark == ",":
-        cell = cell.replace(".", "?").replace(",", ".")
-    return BOOLEANS.get(cell.lower()) or cell.translate(_SIGNS)
+def spelled(text: str, mark: str) -> str:
+    """Returns text with its numbers as Python spells them, given its decimal mark."""
+    is_plain = mark == "." and text.isascii() and "_" not in text
+    return text if is_plain else text.translate(_SPELLING[mark])
+
+
+def parse(cells: Iterable[str], decimal_mark: str) -> np.ndarray:
+    """Returns each cell's number, or NaN if it has none."""
+    texts = spelled("\0".join([*cells, ""]), decimal_mark).split("\0")[:-1]
+    values: list[float] = []
+    rest = map(float, texts)
+    while len(values) < len(texts):
+        try:
+            values.extend(rest)
+        except ValueError:
+            values.append(_BOOLEANS.get(texts[len(values)].strip().lower(), math.nan))
+    return np.array(values)
 
 
 def is_number(cell: str) -> bool:
     """Whether a stripped cell is a number, with a decimal point or a decimal comma."""
-    try:
-        float(_plain(cell.replace(",", "."), "."))
-    except ValueError:
-        return False
-    return True
+    with contextlib.suppress(ValueError):
+        float(spelled(cell.replace(",", "."), "."))
+        return True
+    return cell.lower() in _BOOLEANS
 
 
-def is_missing(cell: str) -> bool:
-    """Whether a stripped cell is one of the usual marks for no value."""
-    return cell.lower() in _MISSING
+def is_missing(cell: str, *, in_text: bool = False) -> bool:
+    """Whether a stripped cell marks a missing value. Among words, "none" is a value."""
+    return cell.lower() in _MISSING and not (in_text and cell.lower() == "none")
 
 
 def find_decimal_mark(cells: Iterable[str]) -> str:
@@ -45,31 +57,16 @@ def find_decimal_mark(cells: Iterable[str]) -> str:
     return "," if any(not _THOUSANDS.fullmatch(cell) for cell in commas) else "."
 
 
-def to_number(cell: str, decimal_mark: str, exact: bool) -> float | int:
-    """Returns a stripped cell's value, if `exact` as an integer. The error says what it is not."""
-    text = _plain(cell, decimal_mark)
-    try:
-        value = float(text)
-    except ValueError:
-        raise ValueError(_problem(cell, decimal_mark)) from None
-    if math.isinf(value) and any(map(str.isdigit, text)):
-        raise ValueError(f"{cell[:40]} is too large for any float.")
-    if not exact or abs(value) < 2**53 or not math.isfinite(value):
-        return int(value) if exact and value.is_integer() else value
-    return int(decimal.Decimal(text))
-
-
-def _problem(cell: str, decimal_mark: str) -> str:
+def problem(cell: str, decimal_mark: str) -> str:
+    """Says why a stripped cell is no finite number."""
     shown = repr(cell[:40])
-    if not cell:
-        return "the cell is empty. Give every value, or remove the row."
     if is_missing(cell):
-        return f"{shown} marks a missing value. Give every value, or remove the row."
+        what = f"{shown} marks a missing value" if cell else "the cell is empty"
+        return f"{what}. Give every value, or remove the row."
+    if np.isinf(parse([cell], decimal_mark)):
+        return f"{cell[:40]} is too large for any float."
     if decimal_mark == "," and "." in cell and re.fullmatch(r"[-+\d.,eE]+", cell):
-        return (
-            f"{shown} has a decimal point or a thousands separator, but the file has decimal "
-            f"commas. {_PLAIN}."
-        )
+        return f"{shown} has a point, but the file has decimal commas. {_PLAIN}."
     if _THOUSANDS.fullmatch(cell) or _WITH_COMMA.fullmatch(cell):
         return f"{shown} may have a thousands separator or a decimal comma. {_PLAIN}."
     if re.fullmatch(r"[-+\d.eE]+([,;\s]+[-+\d.eE]+)+", cell):

@@ -1,196 +1,120 @@
-"""The numbers of a table, block by block.
+"""The rows of a table, block by block, as text or as numbers."""
 
-`numpy.loadtxt` reads a block of plain rows. A block that it refuses goes through `csv` cell by
-cell, which takes the rarer spellings or else names the line and the cell at fault.
-"""
-
-import collections
 import contextlib
-import io
+import decimal
+import functools
 import itertools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdist.tables import _files, _numbers
-from jaxdist.tables._layout import Layout, Record, records
+from jaxdist.tables._columns import Column, features
+from jaxdist.tables._layout import Table, is_comment, split
+from jaxdist.tables._numbers import unfit
 
-_BLOCK_CHARACTERS = 1 << 17
-_CELL_LINES = 1000
-_SWAP = str.maketrans(",.", ".,")
-
-Coders = Mapping[int, Callable[[str], int]]
+_PIECE = 1 << 18
+_NOT_FINITE = re.compile(r"(?i)[-+\u2212]?(nan|inf|infinity)")
 
 
-class Rows(NamedTuple):
+class Chunk(NamedTuple):
     """Rows of one width: the line of each, from 1, and their values."""
 
     lines: np.ndarray
     values: np.ndarray
 
 
-def read_rows(layout: Layout, dtype: Any, coders: Coders | None = None) -> Iterator[Rows]:
-    """Yields all rows of data. Under a header they have its width; without one, any width.
+def read_cells(layout: Table) -> Iterator[Chunk]:
+    """Yields all rows of data as strings. Under a header they have its width, and else any."""
+    for block in (blocks := _files.text_blocks(layout.content)):
+        yield from _cells(layout, split(block, blocks, layout.separator), has_text=True)
 
-    Args:
-        layout: The table.
-        dtype: The type of the values, which each must fit.
-        coders: For each column of text, by position, a function from a cell to a number for it.
-    """
-    dtype, coders = np.dtype(dtype), coders or {}
-    text, line = _files.open_text(layout.content), layout.first.line
-    collections.deque(itertools.islice(text, line - 1), maxlen=0)
-    while block := text.readlines(_BLOCK_CHARACTERS):
-        if "".join(block).count('"') % 2:  # A cell in quotes goes on in the next line.
-            for more in itertools.islice(text, _CELL_LINES):
-                block.append(more)
-                if more.count('"') % 2:
-                    break
-        if rows := _plain_block(block, line, layout, dtype, coders):
-            yield rows
+
+def read_rows(
+    layout: Table, dtype: Any, chosen: Any = slice(None), columns: Sequence[Column] = ()
+) -> Iterator[Chunk]:
+    """Yields the `chosen` cells of all rows as `dtype`, or what `columns` make of those cells."""
+    has_words = any(column.categories for column in columns)
+    has_text = has_words or (not isinstance(chosen, slice) and 0 not in chosen)
+    for block in (blocks := _files.text_blocks(layout.content)):
+        if not has_words and (rows := _plain(layout, *block, dtype)):
+            found = [Chunk(rows.lines, rows.values[:, chosen])]
         else:
-            yield from _cell_by_cell(block, line, layout, dtype, coders)
-        line += len(block)
+            parts = _cells(layout, split(block, blocks, layout.separator), has_text)
+            found = [_parsed(layout, cells, np.dtype(dtype), chosen, columns) for cells in parts]
+        for lines, values in found:
+            yield Chunk(lines, (features(columns, values) if columns else values).astype(dtype))
 
 
-def _is_exact(dtype: np.dtype) -> bool:
-    """Whether the type has values that a float64 cannot hold."""
-    return dtype.kind in "iu" and dtype.itemsize == 8
-
-
-def _plain_block(
-    block: list[str], start: int, layout: Layout, dtype: np.dtype, coders: Coders
-) -> Rows | None:
-    """Returns a row for each line that is not empty, or None if the block has anything unusual."""
-    if layout.separator == " " and not all(map(str.isascii, block)):
-        return None  # NumPy would split a number at the no-break space between its thousands.
-    lines = np.arange(start, start + len(block))
-    if "\n" in block:
-        lines = lines[[text != "\n" for text in block]]
-        block = [text for text in block if text != "\n"]
-    width = len(layout.names) if layout.names else None
-    if layout.first.empty:  # Each row ends in a separator, so a short row has an empty cell.
-        block = [text.rstrip(f"{layout.separator}\n") + "\n" for text in block]
-        width = width or len(layout.first.cells)
-    with contextlib.suppress(ValueError, IndexError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It warns of a block without rows.
-        if len(block) == 1 and not coders and '"' not in block[0]:
-            parts = _parts(block[0], layout.separator)
-            values = np.hstack([_load([part], layout, dtype, {}) for part in parts])
-        else:
-            values = _load(block, layout, dtype, coders)
-        if len(values) == len(lines) > 0 and width in (None, values.shape[1]):
-            return Rows(lines, values)
+def _plain(layout: Table, start: int, text: str, dtype: Any) -> Chunk | None:
+    """Reads a block of nothing but small numbers, in half the time that `csv` takes."""
+    first, spell = layout.head[0], functools.partial(_numbers.spelled, mark=layout.decimal_mark)
+    width = len(layout.names or first.cells) if layout.names or first.ends_empty else None
+    text = text.replace(f"{layout.separator}\n", "\n") if first.ends_empty else text
+    if start < first.line or not text.isascii() or text.isspace():
+        return None
+    # NumPy holds a line in many times its size, so a long one is cut between its cells.
+    cuts = re.finditer(rf"(.{{{_PIECE}}}.*?|.+)(?:{re.escape(layout.separator)}(?= *\S)|$)", text)
+    is_one_line = text.count("\n") == 1
+    parts = ([spell(cut[1])] for cut in cuts) if is_one_line else [lines := spell(text).split("\n")]
+    found = start + np.flatnonzero([True] if is_one_line else list(map(bool, lines)))
+    delimiter = spell(layout.separator).strip(" ") or None
+    with contextlib.suppress(ValueError):
+        values = np.hstack([np.loadtxt(part, float, None, delimiter, ndmin=2) for part in parts])
+        fits = -(2**53) < values.min() <= values.max() < 2**53 and not unfit(values, dtype).any()
+        if fits and len(values) == len(found) and width in (None, values.shape[1]):
+            return Chunk(found, values)
     return None
 
 
-def _parts(line: str, separator: str) -> Iterator[str]:
-    """Cuts a long line between cells, since NumPy holds a whole line in many times its size."""
-    start = 0
-    while (end := line.find(separator, start + _BLOCK_CHARACTERS, len(line) - 64)) > 0:
-        yield line[start:end]
-        start = end + 1
-    yield line[start:]
-
-
-def _load(block: list[str], layout: Layout, dtype: np.dtype, coders: Coders) -> np.ndarray:
-    swap = _SWAP if layout.decimal_mark == "," else {}
-    converters: dict[int | str, Any] = {
-        column: lambda cell, code=code: code(cell.translate(swap).strip())
-        for column, code in coders.items()
-    }
-    for column, cell in enumerate(layout.first.cells if len(block) > 1 else ()):
-        if cell.lower() in _numbers.BOOLEANS:
-            converters.setdefault(column, lambda cell: _numbers.BOOLEANS[cell.strip().lower()])
-
-    text = "".join(block)
-
-    def parse(as_type: Any) -> np.ndarray:
-        if as_type != np.float64 and not text.isascii():
-            raise ValueError("NumPy's parser of integers takes some letters for digits.")
-        return np.loadtxt(
-            io.StringIO(text.translate(swap)) if swap else block,
-            as_type,
-            comments=None,
-            delimiter=None if layout.separator == " " else layout.separator.translate(swap),
-            converters=converters or None,
-            quotechar='"',
-            ndmin=2,
-        )
-
-    try:
-        values = parse(np.uint64)  # Pixels and tokens are parsed much faster as integers.
-    except ValueError:
-        values = parse(dtype if _is_exact(dtype) else np.float64)
-    if np.isinf(values).any() or _numbers.unfit(values, dtype).any():  # 1e999 is read as inf.
-        raise ValueError("A number may not fit.")
-    return values.astype(dtype)
-
-
-def _cell_by_cell(
-    block: Sequence[str], start: int, layout: Layout, dtype: np.dtype, coders: Coders
-) -> Iterator[Rows]:
-    def is_data(row: Record) -> bool:
-        # Under a header, "# 1" may be a row's own text.
-        is_row = bool(coders) and len(row.cells) == len(layout.first.cells)
-        return bool(row.cells) and (is_row or not row.is_comment)
-
-    exact = _is_exact(dtype)
-    found = []
-    for row in records(block, layout.separator, start):
-        if is_data(row):
-            found.append((row.line, _values(row, layout, exact, coders)))
-        elif not row.cells and block[row.line - start].strip() == '""':
-            raise ValueError(f"line {row.line}: the cell is empty. Give it, or remove the row.")
-    for _, group in itertools.groupby(found, key=lambda pair: len(pair[1])):
-        lines, values = zip(*group, strict=True)
-        rows = Rows(np.array(lines), np.array(values, object if exact else np.float64))
-        yield _fitted(rows, layout, dtype)
-
-
-def _values(row: Record, layout: Layout, exact: bool, coders: Coders) -> list[float]:
-    width = len(layout.names or layout.first.cells)
-    cells = row.cells + [""] * min(row.empty, width - len(row.cells))
-    if layout.names and len(cells) != width:
-        split = len(cells) > width and layout.separator == ","
-        text = layout.separator.join(cells[:40])
-        shown = text if len(text) <= 40 else f"{text[:37]}..."
-        raise ValueError(
-            f"line {row.line}: the header in line {layout.header_line} is {width} wide, "
-            f"but this row is {len(cells)}: {shown!r}. Give each column one value, remove any "
-            "title or footer"
-            + (", and write no decimal comma or thousands separator." if split else ".")
-        )
-    values: list[float] = []
-    try:
-        for column, cell in enumerate(cells):
-            code = coders.get(column)
-            values.append(
-                code(cell) if code else _numbers.to_number(cell, layout.decimal_mark, exact)
+def _cells(layout: Table, rows: Iterator[tuple[int, list[str]]], has_text: bool) -> Iterator[Chunk]:
+    width, kept = len(layout.names or layout.head[0].cells), []
+    first = layout.header_line + 1 if layout.header_line else layout.head[0].line
+    for line, row in rows:
+        is_empty = not any(map(str.strip, row)) and (row != [""] or width > 1)
+        # In a column of text, "# 1" may be a row's own text.
+        if line < first or is_empty or (is_comment(row) and not (has_text and len(row) == width)):
+            continue
+        while len(row) > width and not row[-1].strip():
+            row.pop()
+        if layout.names and len(row) != width:
+            header = f"header in line {layout.header_line}" if layout.header_line else "input"
+            raise ValueError(
+                f"line {line}: the {header} is {width} wide, but this row is {len(row)}: "
+                f"{layout.separator.join(row[:40])[:40]!r}. Give each column one cell, remove any "
+                "title or footer, and put a cell that has the separator in quotes."
             )
-    except ValueError as error:
-        is_first = row.line == layout.first.line
-        hint = " If this is a title or a row of units, remove it." * (is_first and _is_words(cells))
-        raise ValueError(f"{_place(layout, row.line, len(values))}: {error}{hint}") from None
-    return values
+        kept.append((line, row))
+    for _, group in itertools.groupby(kept, key=lambda pair: len(pair[1])):
+        lines, cells = zip(*group, strict=True)
+        yield Chunk(np.array(lines), np.array(cells, object))
 
 
-def _is_words(cells: Sequence[str]) -> bool:
-    given = [cell for cell in cells if not _numbers.is_missing(cell)]
-    return 2 * sum(map(_numbers.is_number, given)) <= len(given) > 0
+def _parsed(
+    layout: Table, rows: Chunk, dtype: np.dtype, chosen: Any, columns: Sequence[Column]
+) -> Chunk:
+    cells, mark = rows.values[:, chosen], layout.decimal_mark
+    words = [i for i, column in enumerate(columns) if column.categories]
+    values, numeric = np.empty(cells.shape), np.delete(np.arange(cells.shape[1]), words)
+    values[:, numeric] = _numbers.parse(cells[:, numeric].flat, mark).reshape(len(cells), -1)
+    for i in words:
+        values[:, i] = columns[i].parse(cells[:, i], mark)
 
+    def error(row: int, i: int, problem: str) -> ValueError:
+        if rows.lines[row] == layout.head[0].line and not layout.header_line:
+            problem += " If this row is a title, remove it. If it is a header, pass --header."
+        place = np.arange(rows.values.shape[1])[chosen][i]
+        return ValueError(f"{layout.place(rows.lines[row], place)}: {problem}")
 
-def _place(layout: Layout, line: int, column: int) -> str:
-    return f"line {line}, column {repr(layout.names[column][:40]) if layout.names else column + 1}"
-
-
-def _fitted(rows: Rows, layout: Layout, dtype: np.dtype) -> Rows:
-    if (bad := _numbers.unfit(rows.values, dtype)).any():
-        row, column = np.argwhere(bad)[0].tolist()
-        value = str(rows.values[row, column]).removesuffix(".0")
-        raise ValueError(
-            f"{_place(layout, rows.lines[row], column)}: {value} does not fit in {dtype}."
-        )
-    return Rows(rows.lines, rows.values.astype(dtype))
+    for row, i in np.argwhere(~np.isfinite(values)).tolist():
+        cell = cells[row, i].strip()
+        if not (_numbers.is_missing(cell) if columns else _NOT_FINITE.fullmatch(cell)):
+            raise error(row, i, (columns[i] if columns else Column("")).problem(cell, mark))
+    if dtype.kind in "iu" and (large := np.isfinite(values) & (abs(values) >= 2**53)).any():
+        values = values.astype(object)  # A float64 lacks their last digits.
+        values[large] = [int(decimal.Decimal(_numbers.spelled(c, mark))) for c in cells[large]]
+    for row, i in np.argwhere(unfit(values, dtype))[:1]:
+        raise error(row, i, f"{str(values[row, i]).removesuffix('.0')} does not fit in {dtype}.")
+    return Chunk(rows.lines, values)

@@ -20,6 +20,7 @@ from jaxdist.cli import _strategy_flags, _workdir, main, train
 from tests.cluster import jobs
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
+RELEASED_DIGEST = "77dc9d53c25f68863a97bbab4485f6c2b6057035842a125eba4338e31f812bc5"
 JAXDIST = [sys.executable, "-m", "jaxdist"]
 
 
@@ -71,20 +72,39 @@ class TrainTest(parameterized.TestCase):
         self.assertEqual(actual, status, err)
         self.assertRegex(err.splitlines()[-1], f"^jaxdist train: .*{message}")
 
-    def test_a_table_with_string_labels(self):
-        rows = [f"row {i},low,{i},{i % 2}\nrow {i},high,{60 + i},{i % 2}\n" for i in range(20)]
-        (path := self.folder / "rows.csv").write_text("".join(["name,level,height,odd\n", *rows]))
-        flags = f"--data={path}", "--label=level", "--ignore=name", "--steps=40"
-        status, out, err = run(self.workdir, *flags)
+    def test_a_table_with_categories_and_gaps_goes_through_train_and_run(self):
+        rows = [
+            f"{i},bird {i},{'north' if i % 3 else 'south'},{30 + i % 9 if i % 17 else ''},"
+            f"{('f', 'm', 'NA')[i % 7 % 3]},{'tern' if i % 3 else 'gull'}"
+            for i in range(90)
+        ]
+        (path := self.folder / "birds.csv").write_text(
+            "\n".join(["BirdId,name,coast,beak,sex,kind", *rows])
+        )
+        status, out, err = run(self.workdir, f"--data={path}", "--label=kind", "--steps=40")
         self.assertEqual(status, 0, err)
-        self.assertIn("['high', 'low']", out)
-        found = summary(self.workdir)
-        logits = np.asarray(jaxdist.load(self.workdir / "model")(np.float32([[5, 1], [70, 0]])))
-        self.assertEqual([found["classes"][i] for i in logits.argmax(-1)], ["low", "high"])
-        self.assertEqual(found["columns"], ["height", "odd"])
-        path.write_text("Odd;note;Height\n1;short;5\n0;tall;70\n")
-        fed = jaxdist.inspection.run(self.workdir / "model", [path])
-        np.testing.assert_allclose(fed.outputs["output"], logits, atol=1e-5)
+        self.assertRegex(
+            out,
+            r"'BirdId': left out.*\n.*'name': left out.*\n.*'coast': 2 categories.*\n"
+            r".*'beak': numbers; 6 missing.*\n.*'sex': 2 categories.*missing.*\n.*'kind'",
+        )
+        self.assertEqual(summary(self.workdir)["columns"], ["coast", "beak", "sex"])
+        command = ["run", str(self.workdir / "model"), f"--feed={path}"]
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            self.assertEqual(main.run(command), 0)
+            self.assertEqual(main.run([*command, f"--out={self.folder}/out.npz"]), 0)
+        kinds = [row[-4:] for row in rows]
+        self.assertEqual(out.getvalue().split("class:")[1].split()[:90], kinds)
+        with np.load(self.folder / "out.npz") as saved:
+            self.assertEqual(saved["class"].tolist(), kinds)
+
+    def test_a_run_that_began_on_an_identifier_continues_on_it(self):
+        rows = [f"{i},{1_700_000_000 + 7 * i},{i % 5},{'ab'[i % 2]}\n" for i in range(40)]
+        (path := self.folder / "rows.csv").write_text("".join(["PassengerId,time,a,y\n", *rows]))
+        flags = parse(f"--data={path}", "--label=y")
+        recipe = train._recipe_of_run(flags, {"data": RELEASED_DIGEST})
+        self.assertEqual(recipe.data_digest, RELEASED_DIGEST)
+        self.assertEqual(train._recipe_of_run(flags, None).columns, ("time", "a"))
 
     def test_the_saved_model_has_the_accuracy_reported(self):
         self.assertEqual(self.status, 0, self.err)
@@ -136,8 +156,9 @@ class TrainTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (["--label=kind"], "--label and --ignore are for the classifier, with --data"),
+        (["--batch_size=99999999999"], "Lower --batch_size"),
         (["--data=missing.npz"], "no file 'missing.npz'"),
-        ([f"--data={__file__}"], "train_test.py: it is not an .npz file"),
+        ([f"--data={__file__}"], "Cannot train on .*train_test.py"),
         (["digits.npz"], "flags only"),
         (["--workdir="], "--workdir=run"),
         (["--depth=2"], "--depth is for --recipe=language_model"),

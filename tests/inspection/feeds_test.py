@@ -12,6 +12,7 @@ from jaxdist.inspection import read_feed
 
 PAIRS = InputSpec([None, 2], name="x")
 SINGLES = InputSpec([None, 1], name="x")
+TRIPLES = InputSpec([None, 3], name="x")
 IDS = InputSpec([None, None], "int32", name="ids")
 CLEAN = np.array([[1.5, 2], [-3, 40]], np.float32)
 
@@ -50,6 +51,11 @@ class FeedsTest(parameterized.TestCase):
         ("bom_and_crlf", "\ufeff1.5,2\r\n-3,4e1\r\n"),
         ("blank_lines", "\n\n1.5,2\n \n,\n-3,4e1\n\n"),
         ("header", "petal width (cm),x2\n1.5,2\n-3,4e1\n"),
+        ("names_with_digits", "1x1,1x2\n1.5,2\n-3,4e1\n"),
+        ("names_after_digits", "1stFlrSF,2ndFlrSF\n1.5,2\n-3,4e1\n"),
+        ("header_like_a_magic_number", "BMI,age\n1.5,2\n-3,4e1\n"),
+        ("space_after_quotes", '"a" , "b" \n"1.5" ,2\n-3,4e1\n'),
+        ("old_mac_line_ends", "a,b\r1.5,2\r-3,4e1\r"),
         ("title_alone", "My measurements\n\n1.5 2\n-3 4e1\n"),
         ("two_samples_on_a_line", "1.5 2 -3 4e1\n"),
         ("title_and_header", "Results 2024\na,b\n1.5,2\n-3,4e1\n"),
@@ -115,7 +121,17 @@ class FeedsTest(parameterized.TestCase):
         ("latin_1", "caf\xe9,b\n1,2\n".encode("latin-1"), PAIRS, "not UTF-8"),
         ("json", "[" * 100_000, PAIRS, "it is JSON"),
         ("open_quote", '1,2\n"3,4\n' + "5,6\n" * 50_000, PAIRS, "line 2"),
-        ("parquet", b"PAR1\x15\x04", PAIRS, "a Parquet file"),
+        ("parquet", b"PAR1\x15\x04\x15\0\0", PAIRS, "it is binary, not text"),
+        ("database", b"SQLite format 3\0", PAIRS, "a .sqlite file, not text"),
+        ("nul", "1,2\n3,\x004\n", PAIRS, "line 2: it has a NUL"),
+        ("stray_quotes", '1,"2\n3,4\n5,"6\n', PAIRS, "line 1: a quote is not closed"),
+        ("years", "2019,2021\n15,25\n", PAIRS, "line 1.*--header or --noheader"),
+        ("one_year", "2019\n1.5\n", SINGLES, "line 1.*--header or --noheader"),
+        ("wavelengths", "400,410,420\n1.5,2,3\n", TRIPLES, "line 1.*--header or --noheader"),
+        ("quoted_numbers", '"1","2"\n15,25\n', PAIRS, "line 1.*--header or --noheader"),
+        ("name_among_years", "mean,2019\n1,2\n", PAIRS, "line 1.*pass --header"),
+        ("unit_in_first_value", "12kg\n3\n", SINGLES, "line 1.*'12kg' is not a number"),
+        ("underscore", "1,2\n3,4_0\n", PAIRS, "line 2, column 2: '4_0' is not a number"),
         ("cut_gzip", gzip.compress(b"1,2\n" * 99)[:-9], PAIRS, "cut short"),
         ("cut_npz", npz(x=CLEAN)[:-30], PAIRS, "cut short"),
         ("npz_of_others", npz(a=CLEAN, b=CLEAN), PAIRS, r"'b'\], but none for the input 'x'"),
@@ -135,6 +151,7 @@ class FeedsTest(parameterized.TestCase):
         ("TRUE\n0\n", InputSpec([None], "bool"), [True, False]),
         ("7", InputSpec([]), 7),
         ("1 2 3\n4 5 6", IDS, [[1, 2, 3], [4, 5, 6]]),
+        ("2019,2020\n2018,2021", PAIRS, [[2019, 2020], [2018, 2021]]),
         ("0 1 2", IDS, [[0, 1, 2]]),
         ("unit price\r\r\n1\r\r\n2\r\r\n", SINGLES, [[1], [2]]),
         (np.array([[0, 255]], np.uint8), PAIRS, [[0, 255]]),
@@ -158,6 +175,24 @@ class FeedsTest(parameterized.TestCase):
             self.assertRaisesRegex(ValueError, "holds more than"),
         ):
             self.read(pack(b"1,2\n" * 250))
+
+    @parameterized.parameters(bytes, gzip.compress)
+    def test_a_line_past_the_limit_is_refused_but_no_array(self, pack):
+        with mock.patch("jaxdist.tables._files._MAX_LINE_MEBIBYTES", 1):
+            with self.assertRaisesRegex(ValueError, "no line break in 1 MiB"):
+                self.read(pack(bytes(3 << 20)))
+            array = self.read(pack(npy_header((1 << 19, 2)) + bytes(4 << 20)))
+            self.assertEqual(array.shape, (1 << 19, 2))
+
+    @parameterized.parameters(bytes, gzip.compress)
+    def test_a_file_that_is_measured_first_is_read_whole(self, pack):
+        content = np.random.default_rng(0).bytes(5 << 19)
+        with mock.patch("jaxdist.tables._files._KEPT_MEBIBYTES", 1):
+            self.assertEqual(tables.read_bytes(self.file(pack(content))), content)
+
+    def test_the_suffix_decides_nothing(self):
+        path = self.file("1.5,2\n-3,40\n")
+        np.testing.assert_array_equal(read_feed(path.rename(f"{path}.gz"), PAIRS), CLEAN)
 
     @parameterized.parameters((" ", "."), (",", "."), (";", ","))
     def test_very_long_lines(self, separator, mark):

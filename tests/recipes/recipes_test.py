@@ -60,6 +60,12 @@ class ClassifierTest(RecipeTest):
             self.assertCountEqual([*epoch, *test], range(20))
         self.assertNotEqual(rows[:16].tolist(), rows[16:32].tolist())
 
+    def test_an_absurd_batch_is_refused(self):
+        for recipe in (recipes.classifier, recipes.language_model):
+            for size in (10**6, 10**30):
+                with self.assertRaisesRegex(ValueError, "Lower --batch_size"):
+                    recipe(batch_size=size)
+
     def test_order_depends_on_seed_and_step_alone(self):
         first, again, other = (recipes.classifier(seed=seed) for seed in (1, 1, 2))
         expected = [first.train_batch(step) for step in range(30)][-1]["x"]
@@ -97,9 +103,9 @@ class ClassifierTest(RecipeTest):
         self.assertEqual(jax.eval_shape(lambda x: recipe.model(x), batch["x"]).shape, (2, 6))
 
     @parameterized.named_parameters(
-        ("empty", b"", "not an .npz file"),
+        ("empty", b"", "no rows"),
         ("csv", b"a,b\n1,2\n", "not an .npz file.*--label=COLUMN.*'a', 'b'"),
-        ("npy", npy(X), "not an .npz file"),
+        ("npy", npy(X), "binary, not text"),
         ("cut_short", npz(x=X, y=Y)[:300], "cut short"),
         ("flipped", npz(x=X, y=Y).replace(b"\x2a\0\0\0", b"\x2b\0\0\0"), "x is damaged"),
         ("names", npz(images=X, y=Y), r"has the arrays \['images', 'y'\] and lacks \['x'\]"),
@@ -160,6 +166,7 @@ class TableTest(RecipeTest):
         ([10, 9, -1, 9], (-1, 9, 10)),
         (["A+", "A-", "A", "<=A"], ("<=A", "A", "A+", "A-")),
         (["*", "***", "<s>", "</s>"], ("*", "***", "</s>", "<s>")),
+        (["010", "0010", "9", "20"], ("9", "0010", "010", "20")),
         (["a", "A", "none", 1], ("1", "A", "a", "none")),
     )
     def test_classes_are_the_sorted_labels(self, labels, classes):
@@ -168,21 +175,23 @@ class TableTest(RecipeTest):
     @parameterized.parameters(
         (table("a,b,c,sort"), "no column 'kind'. Its header is 'a', 'b', 'c', 'sort'"),
         (table("kind,b,c,kind"), "2 columns named 'kind'"),
-        (table() + "1,,3,ant\n", "line 22, column 'b': the cell is empty"),
-        (table() + "1,nan,3,ant\n", "line 22, column 'b': the value is nan"),
+        (table() + "1,inf,3,ant\n", "line 22, column 'b': inf is too large"),
+        (table() + "1,1e39,3,ant\n", "line 22, column 'b': 1e.39 does not fit"),
+        (table() + table(), "line 22, column 'kind': .* a second header"),
         (table() + "1,red,3,ant\n", "line 22, column 'b': 'red' is not a number.*--ignore"),
         (table() + "1,2,3,\n", "line 22, column 'kind': the label is missing"),
-        (table() + "1,2,3,Ant\n", "line 22: the label 'Ant' differs from 'ant' in line 2"),
-        (table() + "1,2,3,ant.\n", "line 22: the label 'ant.' differs from 'ant' .* punctuation"),
-        (table() + "1,2,3,\uff41nt\n", "line 22: the label .* differs from 'ant'"),
-        (table() + "1,2,3,**ant**\n", "line 22: the label .* differs from 'ant'"),
-        (table() + "1,2,3,<b>ant</b>&nbsp;\n", "line 22: the label .* differs from 'ant'"),
-        (table() + "1,2,3,\x1b[1mant\x1b[0m\n", "line 22: the label .* differs from 'ant'"),
-        (table("a,b,c,kind\n,cm,cm,"), "line 2, column 'a': .* row of units"),
-        (table() + "1,2,3,Total\n", "line 22: 'Total' looks like a footer"),
+        (table() + "1,2,3,Ant\n", "line 22, column 'kind': 'Ant' differs from 'ant' in line 2"),
+        (
+            table() + "1,2,3,ant.\n",
+            "line 22, column 'kind': 'ant.' differs from 'ant' .* punctuation",
+        ),
+        (table() + "1,2,3,\uff41nt\n", "line 22, .* differs from 'ant'"),
+        (table() + "1,2,3,**ant**\n", "line 22, .* differs from 'ant'"),
+        (table("a,b,c,kind\n,cm,cm,"), "line 2, column 'b': .* row of units"),
+        (table() + "1,2,3,Total\n", "line 22, .*'Total' looks like a footer"),
         (table() + "1,2,ant\n", "line 22: the header in line 1 is 4 wide, .* is 3: '1,2,ant'"),
         (labelled(Y / 2), "the column 'kind' holds 0.5, which is no class"),
-        (npz(x=X, y=Y), "it is an .npz file"),
+        (npz(x=X, y=Y), "it is a .zip file"),
     )
     def test_a_malformed_table_is_explained(self, content, message):
         with self.assertRaisesRegex(ValueError, f"Cannot train on .*{message}"):
@@ -199,10 +208,10 @@ class LanguageModelTest(RecipeTest):
         self.assertEqual(digest, hashlib.sha256(text).hexdigest())
 
     @parameterized.parameters(
-        (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "a tar archive"),
-        (b"\x28\xb5\x2f\xfd" * 99, "compressed with Zstandard"),
-        (b"PK\x03\x04" * 99, "a zip archive"),
-        (b"%PDF-1.7" * 99, "a PDF"),
+        (gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "a .tar file"),
+        (npy(X), "binary"),
+        (b"PK\x03\x04" * 99, "a .zip file"),
+        (b"%PDF-1.7\x01" * 99, "a .pdf file"),
     )
     def test_another_format_is_named(self, content, name):
         with self.assertRaisesRegex(ValueError, f"Cannot train on .*: it is {name}"):
