@@ -1,6 +1,5 @@
 """The rows of a table, block by block, as text or as numbers."""
 
-import contextlib
 import decimal
 import functools
 import itertools
@@ -39,13 +38,14 @@ def read_rows(
     has_words = any(column.categories for column in columns)
     has_text = has_words or (not isinstance(chosen, slice) and 0 not in chosen)
     for block in (blocks := _files.text_blocks(layout.content)):
-        if not has_words and (rows := _plain(layout, *block, dtype)):
+        if not has_words and (rows := _plain(layout, *block, float if columns else dtype)):
             found = [Chunk(rows.lines, rows.values[:, chosen])]
         else:
             parts = _cells(layout, split(block, blocks, layout.separator), has_text)
             found = [_parsed(layout, cells, np.dtype(dtype), chosen, columns) for cells in parts]
         for lines, values in found:
-            yield Chunk(lines, (features(columns, values) if columns else values).astype(dtype))
+            values = features(columns, values) if columns else values
+            yield Chunk(lines, values.astype(dtype, copy=False))
 
 
 def _plain(layout: Table, start: int, text: str, dtype: Any) -> Chunk | None:
@@ -61,12 +61,18 @@ def _plain(layout: Table, start: int, text: str, dtype: Any) -> Chunk | None:
     parts = ([spell(cut[1])] for cut in cuts) if is_one_line else [lines := spell(text).split("\n")]
     found = start + np.flatnonzero([True] if is_one_line else list(map(bool, lines)))
     delimiter = spell(layout.separator).strip(" ") or None
-    with contextlib.suppress(ValueError):
-        values = np.hstack([np.loadtxt(part, float, None, delimiter, ndmin=2) for part in parts])
-        fits = -(2**53) < values.min() <= values.max() < 2**53 and not unfit(values, dtype).any()
-        if fits and len(values) == len(found) and width in (None, values.shape[1]):
-            return Chunk(found, values)
-    return None
+    pieces = []
+    for part in parts:
+        try:
+            values = np.loadtxt(part, float, None, delimiter, ndmin=2)
+        except ValueError:
+            return None
+        if not np.abs(values).max() < 2**53 or unfit(values, dtype).any():
+            return None
+        pieces.append(values.astype(dtype))
+    values = np.hstack(pieces)
+    is_whole = len(values) == len(found) and width in (None, values.shape[1])
+    return Chunk(found, values) if is_whole else None
 
 
 def _cells(layout: Table, rows: Iterator[tuple[int, list[str]]], has_text: bool) -> Iterator[Chunk]:

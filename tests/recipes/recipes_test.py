@@ -187,7 +187,7 @@ class TableTest(RecipeTest):
         ),
         (table() + "1,2,3,\uff41nt\n", "line 22, .* differs from 'ant'"),
         (table() + "1,2,3,**ant**\n", "line 22, .* differs from 'ant'"),
-        (table("a,b,c,kind\n,cm,cm,"), "line 2, column 'b': .* row of units"),
+        (table("a,b,c,kind\n,cm,cm,"), ".*\\nline 2, column 'b': .* row of units"),
         (table() + "1,2,3,Total\n", "line 22, .*'Total' looks like a footer"),
         (table() + "1,2,ant\n", "line 22: the header in line 1 is 4 wide, .* is 3: '1,2,ant'"),
         (labelled(Y / 2), "the column 'kind' holds 0.5, which is no class"),
