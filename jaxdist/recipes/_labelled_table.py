@@ -15,8 +15,9 @@ from jaxdist import tables
 _FEW, _MAX_CATEGORIES = 10, 256
 _ID = re.compile(r"(?i:(row.?)?(id|index|idx|no\.?|#|names)?|unnamed: 0|.*[\W_]id)|.*[a-z]I[dD]")
 _COUNTER = re.compile(r"(?i).*(id|index|no|nr|num|number|row|obs|case)\.?|id.*")
-_SIGNED = re.compile(r"[^\w<>]{0,3}\d[\d.,'\u2019\s]*+[^\w+]?")  # Such as $1,200 and 12%.
-_UNIT = re.compile(r"-?\d[\d.,]*+\s?[^\d\s]{1,4}")
+# Numbers such as $1,200, 12% and 1.5 kg, but neither the date 1.2.2024 nor 1st or 2B.
+_SIGNED = re.compile(r"(?!\d+\.\d+\.\d{4})[^\w<>]{0,3}\d[\d.,'\u2019\s]*+[^\w+]?")
+_UNIT = re.compile(r"-?\d[\d.,]*+(?!(st|nd|rd|th|[A-Z])$)\s?[^\d\s+]{1,4}")
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|average|mean):?")
 
 
@@ -100,7 +101,7 @@ def _column(cells: _ColumnCells, name: str, keep: bool) -> tuple[tables.Column, 
     # A measurement with a faulty cell is no category, but 0, 1, 2 and "3+" are.
     is_measured = len(numbers) > _FEW or (numbers % 1).any() or len(words) <= max(1, count / 100)
     is_faulty = len(numbers) and is_measured and len(distinct) <= max(5, len(numbers) / 10)
-    dressed = [w for w in distinct if _SIGNED.fullmatch(w) or (not is_few and _UNIT.fullmatch(w))]
+    dressed = [w for w in distinct if _SIGNED.fullmatch(w) or (kinds > 4 and _UNIT.fullmatch(w))]
     if is_faulty or 2 * len(dressed) > len(distinct):
         row, text = next(iter(words.items()))
         advice = " If this is a row of units, remove it." * (row == 0 and len(words) == 1)

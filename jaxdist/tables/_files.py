@@ -26,7 +26,7 @@ def read_bytes(path: str | os.PathLike[str], *, any_size: bool = False) -> bytes
         parts, content = _mebibytes(file.fileno(), any_size), io.BytesIO()
         content.writelines(itertools.islice(parts, _KEPT_MEBIBYTES))
         # A large file is measured before it is kept, so that refusing it takes no memory.
-        if file.seekable() and sum([len(part) for part in parts]):
+        if file.seekable() and [len(part) for part in parts]:
             os.lseek(file.fileno(), 0, os.SEEK_SET)
             parts, content = _mebibytes(file.fileno(), any_size), io.BytesIO()
         content.writelines(parts)

@@ -102,6 +102,10 @@ def _parsed(
     layout: Table, rows: Chunk, dtype: np.dtype, chosen: Any, columns: Sequence[Column]
 ) -> Chunk:
     cells, mark = rows.values[:, chosen], layout.decimal_mark
+    places, last = np.arange(rows.values.shape[1])[chosen], rows.values[-1, 0].strip()
+    is_total = 0 not in places and re.fullmatch(r"(?i)(grand )?totals?:?", last)
+    if is_total and sum(row.cells[0] == last for row in layout.head) < 2:
+        raise ValueError(f"line {rows.lines[-1]}: {last!r} looks like a footer. Remove the row.")
     words = [i for i, column in enumerate(columns) if column.categories]
     values, numeric = np.empty(cells.shape), np.delete(np.arange(cells.shape[1]), words)
     values[:, numeric] = _numbers.parse(cells[:, numeric].flat, mark).reshape(len(cells), -1)
@@ -111,8 +115,7 @@ def _parsed(
     def error(row: int, i: int, problem: str) -> ValueError:
         if rows.lines[row] == layout.head[0].line and not layout.header_line:
             problem += " If this row is a title, remove it. If it is a header, pass --header."
-        place = np.arange(rows.values.shape[1])[chosen][i]
-        return ValueError(f"{layout.place(rows.lines[row], place)}: {problem}")
+        return ValueError(f"{layout.place(rows.lines[row], places[i])}: {problem}")
 
     for row, i in np.argwhere(~np.isfinite(values)).tolist():
         cell = cells[row, i].strip()

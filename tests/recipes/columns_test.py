@@ -57,6 +57,7 @@ class ColumnsTest(parameterized.TestCase):
         ("shop_id", [i % 4 for i in COUNT], "numbers"),
         ("name", [f"Person {i}" for i in COUNT], "text with 40 different values"),
         ("ticket", [f"PC {i}" if i % 3 else i for i in COUNT], "text with 40 different values"),
+        ("day", [f"1.2.{1980 + i}" for i in COUNT], "text with 40 different values"),
         ("note", [""] * 40, "it is empty"),
         ("children", ["0", "1", "2", "3+"] * 10, "4 categories, ['0', '1', '2', '3+']"),
         ("class", ["1st", "2nd"] * 20, "2 categories, ['1st', '2nd']"),
@@ -83,7 +84,7 @@ class ColumnsTest(parameterized.TestCase):
         columns = {
             "unit price": [f"${i},000" for i in COUNT],
             "typo": [i if i != 7 else "l.5" for i in COUNT],
-            "weight": [f"{i}.5 kg" for i in COUNT],
+            "weight": [f"{i % 9}.5 kg" for i in COUNT],
             "sex": ["male", "female", "Male", "male"] * 10,
             "serial": [10**18 + i for i in COUNT],
         }
@@ -107,6 +108,8 @@ class ColumnsTest(parameterized.TestCase):
             self.assertEqual(feed("port,a\nCork,\n"), [[1, 0, 1]])
         with self.assertRaisesRegex(ValueError, "line 3, column 'port': .*'Cork'.*not 'Oslo'"):
             feed("port,a\nCork,1\nOslo,2\n")
+        with self.assertRaisesRegex(ValueError, "line 3: 'Total' looks like a footer"):
+            feed("id,port,a\n1,Cork,1\nTotal,,1\n")
 
 
 if __name__ == "__main__":
