@@ -133,7 +133,7 @@ def _numeric(cells: _ColumnCells, name: str, values: np.ndarray, keep: bool) -> 
 
 def _describe(column: tables.Column, values: np.ndarray) -> str:
     known = column.categories
-    text = f"{len(known)} categories, {reprlib.repr(list(known))}" if known else "numbers"
+    text = f"categories ({len(known)}), {reprlib.repr(list(known))}" if known else "numbers"
     text += f", less {column.offset:.16g}" * bool(column.offset)
     filled = "" if known else f"filled with {column.fill:.6g} and "
     return text + f"; {np.isnan(values).sum():,} missing, {filled}marked" * column.marks_missing

@@ -80,7 +80,8 @@ def text_blocks(content: bytes) -> Iterator[tuple[int, str]]:
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 raise ValueError(f"line {line}: it has a NUL character. {_AS_UTF8}")
-            first, last = text.find("\n") + 1, text.rfind("\n") + 1
+            last = text.rfind("\n") + 1
+            first = text.find("\n") + 1 if begun else last
             begun += text[:first]
             for block in filter(None, (begun, text[first:last]) if first else ()):
                 yield line, block

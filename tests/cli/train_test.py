@@ -85,8 +85,8 @@ class TrainTest(parameterized.TestCase):
         self.assertEqual(status, 0, err)
         self.assertRegex(
             out,
-            r"'BirdId': left out.*\n.*'name': left out.*\n.*'coast': 2 categories.*\n"
-            r".*'beak': numbers; 6 missing.*\n.*'sex': 2 categories.*missing.*\n.*'kind'",
+            r"'BirdId': left out.*\n.*'name': left out.*\n.*'coast': categories.*\n"
+            r".*'beak': numbers; 6 missing.*\n.*'sex': categories.*missing.*\n.*'kind'",
         )
         self.assertEqual(summary(self.workdir)["columns"], ["coast", "beak", "sex"])
         command = ["run", str(self.workdir / "model"), f"--feed={path}"]

@@ -59,8 +59,8 @@ class ColumnsTest(parameterized.TestCase):
         ("ticket", [f"PC {i}" if i % 3 else i for i in COUNT], "text with 40 different values"),
         ("day", [f"1.2.{1980 + i}" for i in COUNT], "text with 40 different values"),
         ("note", [""] * 40, "it is empty"),
-        ("children", ["0", "1", "2", "3+"] * 10, "4 categories, ['0', '1', '2', '3+']"),
-        ("class", ["1st", "2nd"] * 20, "2 categories, ['1st', '2nd']"),
+        ("children", ["0", "1", "2", "3+"] * 10, "categories (4), ['0', '1', '2', '3+']"),
+        ("class", ["1st", "2nd"] * 20, "categories (2), ['1st', '2nd']"),
         ("alone", ["True", "False", "", "TRUE"] * 10, "10 missing, filled with 1 and marked"),
     )
     def test_says_what_it_did(self, name, cells, treatment):
