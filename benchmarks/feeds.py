@@ -30,11 +30,13 @@ def text(values, form, separator=","):
 def main():
     random = np.random.default_rng(0)
     floats = random.normal(size=(1000, 64))
+    named = "\nname," + text(random.integers(256, size=(1, 784)), "%d").strip()
     cases = {
         "floats": (text(floats, "%.6f"), 64, "float32"),
         "pixels": (text(random.integers(256, size=(100, 784)), "%d"), 784, "float32"),
         "tokens": (text(random.integers(50_000, size=(100, 512)), "%d", " "), 512, "int32"),
         "a column of True": (text(floats, "%.6f").replace("\n", ",True\n"), 65, "float32"),
+        "pixels after a name": (named, 784, "float32"),
         "one column": (text(floats.reshape(-1, 1), "%.6f"), 1, "float32"),
         "decimal commas": (text(floats, "%.6f", ";").replace(".", ","), 64, "float32"),
         "a comma after each row": (text(floats, "%.6f").replace("\n", ",\n"), 64, "float32"),
@@ -45,7 +47,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "feed.csv")
         for name, (part, width, dtype) in cases.items():
-            path.write_text(part * round(BYTES / len(part)))
+            header = "".join(f",p{i}" for i in range(width)) * (part is named)
+            path.write_text(header + part * round(BYTES / len(part)))
             command = [sys.executable, "-c", READ, path, str(width), dtype]
             print(f"| {name} | {subprocess.check_output(command, text=True).strip()} |", flush=True)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -51,8 +51,15 @@ def read_table(content: bytes, variable: Variable, reading: Reading) -> np.ndarr
     elif width == 1 and layout.separator == "," and b", " not in content[:4096]:
         _check_commas(layout, variable)
     data, lines, first = bytearray(), 0, layout.head[0]  # It grows in place, with no copy.
-    blocks = tables.read_rows(layout, variable.dtype, chosen, columns)
-    for numbers, values in _without_gaps(blocks, layout):
+    line, step = layout.header_line, 2  # Some programs leave an empty line after every row.
+    for numbers, values in tables.read_rows(layout, variable.dtype, chosen, columns):
+        steps, line = np.diff(numbers, prepend=line), numbers[-1]
+        step = min(step, steps.min())
+        if layout.header_line and len(layout.names or ()) == 1 and (steps > step).any():
+            raise ValueError(
+                f"line {numbers[steps > step][0] - 1}: it holds no value, which in a single "
+                "column may be an empty cell. Give the value, or remove the line and any title."
+            )
         found = f"line {numbers[0]}: it has {counted(values.shape[1], 'number')}"
         count = count if lines else values.shape[1]
         if not width or values.shape[1] % width:
@@ -135,17 +142,3 @@ def _may_be_header(layout: tables.Table) -> bool:
     is_even = len(first) > 2 and len(steps) == 1 and 0 not in steps and has_fractions
     is_quoted = re.match(rb'[^\n"]{0,3}"[^\n]*\n[^"]{2}', layout.content)
     return bool((first[0] == "0" and steps <= {1}) or are_years or is_even or is_quoted)
-
-
-def _without_gaps(blocks: Iterator[Any], layout: tables.Table) -> Iterator[Any]:
-    """Refuses an empty line inside one named column: spreadsheets write an empty cell so."""
-    line, step = layout.header_line, 2  # Some programs leave an empty line after every row.
-    for rows in blocks:
-        steps, line = np.diff(rows.lines, prepend=line), rows.lines[-1]
-        step = min(step, steps.min())
-        if layout.header_line and len(layout.names or ()) == 1 and (steps > step).any():
-            raise ValueError(
-                f"line {rows.lines[steps > step][0] - 1}: it holds no value, which in a single "
-                "column may be an empty cell. Give the value, or remove the line and any title."
-            )
-        yield rows

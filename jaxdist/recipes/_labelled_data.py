@@ -153,16 +153,6 @@ def _from_npz(path: str | os.PathLike[str]) -> LabelledData:
     return LabelledData(xs[0], y[: len(xs[0])], xs[1], y[len(xs[0]) :], classes)
 
 
-def _from_table(
-    path: str | os.PathLike[str], label: str | None, ignore: Sequence[str], keep: Sequence[str]
-) -> LabelledData:
-    x, labels, encoding, treatment = read_labelled_table(path, label, ignore, keep)
-    if labels.dtype.kind == "f" and (row := _first_fraction(labels)) is not None:
-        raise ValueError(f"the column {label!r} holds {labels[row]}, {_NO_CLASS}")
-    y, classes = _number_classes(labels, keep_numbers=False)
-    return LabelledData(*_held_out(x, y), classes, encoding, treatment)
-
-
 def read_labelled_data(
     path: str | os.PathLike[str],
     label: str | None = None,
@@ -174,7 +164,11 @@ def read_labelled_data(
         if label is None and not ignore and not keep and _is_zip(path):
             data = _from_npz(path)
         else:
-            data = _from_table(path, label, ignore, keep)
+            x, labels, encoding, treatment = read_labelled_table(path, label, ignore, keep)
+            if labels.dtype.kind == "f" and (row := _first_fraction(labels)) is not None:
+                raise ValueError(f"the column {label!r} holds {labels[row]}, {_NO_CLASS}")
+            y, classes = _number_classes(labels, keep_numbers=False)
+            data = LabelledData(*_held_out(x, y), classes, encoding, treatment)
         if len(np.unique(data.y_train)) < 2:
             raise ValueError("its training rows have fewer than two classes. Add rows of another.")
     except ValueError as error:

@@ -14,8 +14,7 @@ import numpy as np
 from jaxdist.tables import _numbers
 from jaxdist.tables._layout import folded
 
-_FILE, _FORMAT = "table.json", 2
-_MAX_BYTES = 64 << 20
+_FILE, _FORMAT, _MAX_BYTES = "table.json", 2, 64 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +83,7 @@ def read_classes(bundle: str | os.PathLike[str]) -> list[str | int]:
     return _read(bundle)[1]
 
 
-def _column(stored: Any) -> Column | str:
-    if isinstance(stored, str):
-        return stored
+def _column(stored: Any) -> Column:
     name, categories, offset, fill, marks = dataclasses.astuple(Column(**stored))
     return Column(str(name), (*map(str, categories),), float(offset), float(fill), bool(marks))
 
@@ -99,7 +96,8 @@ def _read(bundle: str | os.PathLike[str]) -> tuple[dict[str, Any], list[str | in
         with path.open("rb") as file:
             stored = json.loads(file.read(_MAX_BYTES))
         if stored["format"] <= _FORMAT:
-            columns = {name: list(map(_column, each)) for name, each in stored["columns"].items()}
+            read = str if stored["format"] == 1 else _column
+            columns = {name: list(map(read, each)) for name, each in stored["columns"].items()}
             return columns, list(stored["classes"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"{path} is damaged. Restore it, or run jaxdist train again.") from None

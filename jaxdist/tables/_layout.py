@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -156,7 +157,8 @@ def _find_separator(lines: Sequence[str], wanted: set[str]) -> str:
 def _is_text(row: Record) -> bool:
     """Whether a row can be a title or a header. One with any number in it cannot."""
     cells = [cell for cell in row.cells if cell]
-    is_data = any(_numbers.is_number(cell) or _numbers.is_missing(cell) for cell in cells)
+    numbers = _numbers.parse((cell.replace(",", ".") for cell in cells), ".").tolist()
+    is_data = any(map(_numbers.is_missing, cells)) or not all(map(math.isnan, numbers))
     # "1x1" and "1stFlrSF" are names, but "12kg" and "#DIV/0!" are faulty numbers.
     name = r"[^\W\d]|[(\[#][^\W\dA-Z]|\d+([^\W\d]{4}|[^\W\d]+\d)"
     return is_comment(row.cells) or (not is_data and any(re.match(name, cell) for cell in cells))

@@ -1,6 +1,5 @@
 """What a cell of a table means as a number, and why one that has no such meaning has none."""
 
-import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -11,6 +10,9 @@ import numpy as np
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _MISSING = frozenset({"", "?", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"})
+USUAL_WORDS = dict.fromkeys(("", "NA", "?"), math.nan) | {
+    spell(w): value for w, value in _BOOLEANS.items() for spell in (str, str.title, str.upper)
+}
 _WITH_COMMA = re.compile(r"[-+\u2212]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([,.'\u2019\s]\d{3})+([.,]\d+)?")
 # The typographic minus, and the wide signs of East Asian keyboards. `float` would read 1_0 as 10.
@@ -36,14 +38,6 @@ def parse(cells: Iterable[str], decimal_mark: str) -> np.ndarray:
         except ValueError:
             values.append(_BOOLEANS.get(texts[len(values)].strip().lower(), math.nan))
     return np.array(values)
-
-
-def is_number(cell: str) -> bool:
-    """Whether a stripped cell is a number, with a decimal point or a decimal comma."""
-    with contextlib.suppress(ValueError):
-        float(spelled(cell.replace(",", "."), "."))
-        return True
-    return cell.lower() in _BOOLEANS
 
 
 def is_missing(cell: str, *, in_text: bool = False) -> bool:

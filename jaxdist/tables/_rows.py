@@ -1,7 +1,6 @@
 """The rows of a table, block by block, as text or as numbers."""
 
 import decimal
-import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from jaxdist.tables._columns import Column, features
 from jaxdist.tables._layout import Table, is_comment, split
 from jaxdist.tables._numbers import unfit
 
+_SWAP = {".": {}, ",": str.maketrans(",.", ".,")}
 _PIECE = 1 << 18
 _NOT_FINITE = re.compile(r"(?i)[-+\u2212]?(nan|inf|infinity)")
 
@@ -35,12 +35,12 @@ def read_rows(
     layout: Table, dtype: Any, chosen: Any = slice(None), columns: Sequence[Column] = ()
 ) -> Iterator[Chunk]:
     """Yields the `chosen` cells of all rows as `dtype`, or what `columns` make of those cells."""
-    has_words = any(column.categories for column in columns)
-    has_text = has_words or (not isinstance(chosen, slice) and 0 not in chosen)
+    places = np.arange(len(layout.names or layout.head[0].cells))[chosen].tolist()
+    has_text = 0 not in places or any(column.categories for column in columns)
+    converters = _converters(layout, places, columns)
     for block in (blocks := _files.text_blocks(layout.content)):
-        if not has_words and (rows := _plain(layout, *block, float if columns else dtype)):
-            found = [Chunk(rows.lines, rows.values[:, chosen])]
-        else:
+        found = _plain(layout, *block, converters, chosen, None if columns else dtype)
+        if not found:
             parts = _cells(layout, split(block, blocks, layout.separator), has_text)
             found = [_parsed(layout, cells, np.dtype(dtype), chosen, columns) for cells in parts]
         for lines, values in found:
@@ -48,31 +48,50 @@ def read_rows(
             yield Chunk(lines, values.astype(dtype, copy=False))
 
 
-def _plain(layout: Table, start: int, text: str, dtype: Any) -> Chunk | None:
-    """Reads a block of nothing but small numbers, in half the time that `csv` takes."""
-    first, spell = layout.head[0], functools.partial(_numbers.spelled, mark=layout.decimal_mark)
+def _converters(layout: Table, places: list[int], columns: Sequence[Column]) -> dict[Any, Any]:
+    """Returns a quick function from a cell to a number, for each column that is not just digits."""
+    words, swap = _numbers.USUAL_WORDS, _SWAP[layout.decimal_mark]
+    found: dict[int, Any] = dict.fromkeys({*range(len(layout.names or ()))} - {*places}, len)
+    worded = {place for place, cell in enumerate(layout.head[0].cells) if cell in words}
+    for place, column in zip(places, columns or [Column("")] * len(places), strict=True):
+        if column.categories:
+            codes = {c.translate(swap): i for i, c in enumerate(column.categories)}
+            found[place] = ({"": np.nan, "NA": np.nan, "?": np.nan} | codes).__getitem__
+        elif column.marks_missing or place in worded:
+            found[place] = lambda c: words[c] if c in words else float(c.replace("_", "?"))
+    return found
+
+
+def _plain(
+    layout: Table, start: int, text: str, converters: dict[Any, Any], chosen: Any, dtype: Any
+) -> list[Chunk]:
+    """Reads a block with nothing unusual, much faster than `csv`. With no `dtype`, gaps pass."""
+    first, swap, separator = layout.head[0], _SWAP[layout.decimal_mark], layout.separator
     width = len(layout.names or first.cells) if layout.names or first.ends_empty else None
-    text = text.replace(f"{layout.separator}\n", "\n") if first.ends_empty else text
-    if start < first.line or not text.isascii() or text.isspace():
-        return None
+    text = text.replace(f"{separator}\n", "\n") if first.ends_empty and not converters else text
+    is_odd = text.count('"') % 2 or (converters and "total" in text.lower()) or text.isspace()
+    if start < first.line or is_odd or (separator == " " and not text.isascii()):
+        return []
     # NumPy holds a line in many times its size, so a long one is cut between its cells.
-    cuts = re.finditer(rf"(.{{{_PIECE}}}.*?|.+)(?:{re.escape(layout.separator)}(?= *\S)|$)", text)
-    is_one_line = text.count("\n") == 1
-    parts = ([spell(cut[1])] for cut in cuts) if is_one_line else [lines := spell(text).split("\n")]
-    found = start + np.flatnonzero([True] if is_one_line else list(map(bool, lines)))
-    delimiter = spell(layout.separator).strip(" ") or None
-    pieces = []
-    for part in parts:
+    cuts = re.finditer(rf"(.{{{_PIECE}}}.*?|.+)(?:{re.escape(separator)}(?= *\S)|$)", text)
+    is_long = len(text) > _PIECE and text.count("\n") == 1
+    is_cut = is_long and not (converters or layout.names or '"' in text)
+    lines = [text] if is_cut else text.translate(swap).split("\n")
+    pieces, found = [], start + np.flatnonzero(list(map(bool, lines)))
+    delimiter = separator.translate(swap).strip(" ") or None
+    for part in ([cut[1].translate(swap)] for cut in cuts) if is_cut else [lines]:
         try:
-            values = np.loadtxt(part, float, None, delimiter, ndmin=2)
+            values = np.loadtxt(part, float, None, delimiter, converters, quotechar='"', ndmin=2)
         except ValueError:
-            return None
-        if not np.abs(values).max() < 2**53 or unfit(values, dtype).any():
-            return None
+            return []
+        if len(values) != len(found) or (width not in (None, values.shape[1]) and not is_cut):
+            return []
+        gaps = np.isnan(values := values[:, chosen])
+        is_lost = (gaps.all(axis=1) if dtype is None else gaps | unfit(values, dtype)).any()
+        if is_lost or (np.abs(values) >= 2**53).any():
+            return []
         pieces.append(values.astype(dtype))
-    values = np.hstack(pieces)
-    is_whole = len(values) == len(found) and width in (None, values.shape[1])
-    return Chunk(found, values) if is_whole else None
+    return [Chunk(found, np.hstack(pieces))]
 
 
 def _cells(layout: Table, rows: Iterator[tuple[int, list[str]]], has_text: bool) -> Iterator[Chunk]:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -29,6 +30,7 @@ class ColumnsTest(parameterized.TestCase):
 
     def test_random_tables_give_the_input_that_numpy_does(self):
         random = np.random.default_rng(0)
+        self.enter_context(mock.patch("jaxdist.tables._files._BLOCK_BYTES", 300))
         for _ in range(40):
             count, table, expected = random.integers(30, 60), {}, []
             for name in "abcd"[: random.integers(1, 5)]:
