@@ -20,7 +20,7 @@ _WIDTH = 256
 _MAX_BATCH_VALUES = 1 << 30
 
 
-class _Block(nnx.Module):
+class _DenseLayer(nnx.Module):
     def __init__(self, features: int, rngs: nnx.Rngs) -> None:
         self.linear = nnx.Linear(features, _WIDTH, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(_WIDTH, momentum=0.9, rngs=rngs)
@@ -38,7 +38,7 @@ class Classifier(nnx.Module):
         spread = np.ptp(flat, axis=0)
         self.center = nnx.Variable(flat.mean(axis=0, dtype=np.float64).astype(np.float32))
         self.spread = nnx.Variable(np.where(spread > 0, spread, np.float32(1)))
-        self.blocks = nnx.List([_Block(n, rngs) for n in (flat.shape[1], _WIDTH)])
+        self.blocks = nnx.List([_DenseLayer(n, rngs) for n in (flat.shape[1], _WIDTH)])
         self.head = nnx.Linear(_WIDTH, classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
