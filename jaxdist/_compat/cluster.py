@@ -5,7 +5,9 @@ JAX is imported inside the functions, so that the launcher starts without it.
 
 import contextlib
 import functools
+import inspect
 import re
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -99,6 +101,30 @@ def bind_gloo(*, address: str | None = None, interface: str | None = None) -> No
         return xla_bridge.make_cpu_client(gloo)
 
     register_backend_factory("cpu", make_client, fail_quietly=False)
+
+
+@functools.cache
+def cache_programs_of_every_rank() -> bool:
+    """Has this process write its CPU programs to JAX's cache. Returns whether JAX allowed it.
+
+    JAX lets only rank 0 write, to avoid contention. But on a CPU each rank's entries have keys of
+    their own, so the others would compile at every start. On a GPU they read rank 0's.
+    """
+    from jax._src import compiler
+
+    write = getattr(compiler, "_cache_write", None)
+    if not isinstance(write, types.FunctionType) or "process_id" not in write.__code__.co_names:
+        return False
+    first = types.SimpleNamespace(global_state=types.SimpleNamespace(process_id=0))
+    write_as_first = types.FunctionType(write.__code__, {**write.__globals__, "distributed": first})
+    signature = inspect.signature(write)
+
+    def write_own(*args: Any, **named: Any) -> None:
+        backend = signature.bind(*args, **named).arguments.get("backend")
+        (write_as_first if backend and backend.platform == "cpu" else write)(*args, **named)
+
+    compiler._cache_write = write_own
+    return "backend" in signature.parameters
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Training states on disk, as named arrays that each process writes its own shards of."""
 
 from jaxdist.checkpoints._checkpoints import Checkpoints
-from jaxdist.checkpoints._start import Start, start_run
+from jaxdist.checkpoints._start import RunStart, start_run
 
-__all__ = ["Checkpoints", "Start", "start_run"]
+__all__ = ["Checkpoints", "RunStart", "start_run"]

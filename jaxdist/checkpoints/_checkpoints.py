@@ -15,9 +15,10 @@ import jax
 
 from jaxdist import cluster, steps
 from jaxdist.checkpoints import _directory, _keeping, _lock, _manifest, _model, _reading, _writing
-from jaxdist.checkpoints._chunks import DamagedError, is_remote
-from jaxdist.checkpoints._directory import Draft, Entry
+from jaxdist.checkpoints._chunks import DamagedError
+from jaxdist.checkpoints._directory import Draft, Saved
 from jaxdist.checkpoints._manifest import Score
+from jaxdist.checkpoints._stores import resolve, store_of
 from jaxdist.checkpoints._writing import on_first
 from jaxdist.steps import HostState, TrainState
 
@@ -70,13 +71,13 @@ class Checkpoints:
             raise TypeError(f"best is {best!r}. Pass the name of a metric, such as 'eval/loss'.")
         if best_mode not in ("min", "max"):
             raise ValueError(f"best_mode is {best_mode!r}. Pass 'min' or 'max'.")
-        self.directory = _directory.resolve(directory)
+        self.directory = resolve(directory)
         self.keep, self.best, self.best_mode = keep, best, best_mode
         self._blocks: list[contextlib.ExitStack] = []  # What each open `with` block holds.
         self._is_held = False
         self._pending: concurrent.futures.Future[None] | None = None
-        self._damaged: dict[Entry, str | None] = {}  # With the array at fault.
-        self._seen: set[Entry] | None = None  # What process 0 last found in the directory.
+        self._damaged: dict[Saved, str | None] = {}  # With the array at fault.
+        self._seen: set[Saved] | None = None  # What process 0 last found in the directory.
 
     def __repr__(self) -> str:
         best = f", best={self.best!r}, best_mode={self.best_mode!r}" if self.best else ""
@@ -169,6 +170,9 @@ class Checkpoints:
             OSError: If the system fails to read one. That checkpoint is not skipped.
             ValueError: If the checkpoint does not fit `state`. It names the arrays that differ.
         """
+        if step is None:
+            self.wait()
+            _directory.require_newest_on_first(self.directory)
         restored = self._read(state, step).place(replacing=state if donate else None)
         _restored[self._identity(), restored.step] = weakref.ref(restored)
         return restored
@@ -229,8 +233,7 @@ class Checkpoints:
         on_first("rolling back", set_aside)
 
     def _identity(self) -> str:
-        path = self.directory
-        return str(path) if is_remote(path) else os.path.realpath(path)
+        return store_of(self.directory).identity(self.directory)
 
     def _was_restored(self, state: TrainState) -> bool:
         """The step is proof enough, and outlives a change of the weights. Any state has step 0."""
@@ -241,6 +244,8 @@ class Checkpoints:
         return sorted({entry.step for entry in _directory.entries(self.directory)})
 
     def _has_any(self) -> bool:
+        self.wait()
+        _directory.require_newest_on_first(self.directory)
         if self.steps():
             return True
         if jax.process_index() == 0 and _directory.entries(self.directory, owner="orbax"):
@@ -256,14 +261,14 @@ class Checkpoints:
         value = float(metrics[self.best])
         return Score(self.best, self.best_mode, value) if math.isfinite(value) else None
 
-    def _ranking(self) -> list[tuple[Entry, Score]]:
+    def _ranking(self) -> list[tuple[Saved, Score]]:
         """Without `best`, it ranks by the metric of the newest checkpoint that has one."""
         if not (scored := _keeping.scores(self.directory)):
             return []
         criterion = (self.best, self.best_mode) if self.best else scored[max(scored)][:2]
         return [(entry, scored[entry]) for entry in _keeping.ranking(scored, *criterion)]
 
-    def _candidates(self, step: Step) -> list[Entry]:
+    def _candidates(self, step: Step) -> list[Saved]:
         """Returns the checkpoints that can serve as `step`, in the order to try them."""
         entries = _directory.entries(self.directory)
         self._seen = set(entries)
@@ -287,15 +292,15 @@ class Checkpoints:
             )
         return self._load(step, functools.partial(_reading.state_like, state))
 
-    def _load(self, step: Step, build: Callable[[_reading.Source], _T]) -> _T:
+    def _load(self, step: Step, build: Callable[[_reading.StoredArrays], _T]) -> _T:
         self.wait()
-        problems: dict[Entry, str] = {}
+        problems: dict[Saved, str] = {}
 
-        def choose() -> Entry | None:  # It lists anew, since a running job may have moved on.
+        def choose() -> Saved | None:  # It lists anew, since a running job may have moved on.
             return next((entry for entry in self._candidates(step) if entry not in problems), None)
 
         while chosen := on_first("choosing a checkpoint", choose):
-            entry = Entry(*chosen)
+            entry = Saved(*chosen)
             folder = self.directory / entry.name
             try:
                 result = _reading.load(folder, build)
@@ -312,20 +317,18 @@ class Checkpoints:
         raise FileNotFoundError(" ".join(["No checkpoint is intact.", *problems.values(), advice]))
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
-        if not is_remote(self.directory):
-            self.directory.mkdir(parents=True, exist_ok=True)
         return _lock.held(
             self.directory, self, lambda: _directory.remove_unfinished(self.directory)
         )
 
-    def _begin(self, step: int, held: contextlib.ExitStack) -> tuple[Draft, Entry | None]:
+    def _begin(self, step: int, held: contextlib.ExitStack) -> tuple[Draft, Saved | None]:
         """Takes the directory, until `held` and any `with` block end, and starts a checkpoint.
 
         Returns:
             The draft, and the newest checkpoint so far.
         """
 
-        def begin() -> tuple[Entry, str, Entry | None]:
+        def begin() -> tuple[Any, ...]:
             self._refuse_new_strangers()
             held.enter_context(self._locked())
             if self._blocks and not self._is_held:
@@ -337,12 +340,11 @@ class Checkpoints:
                 if folder.exists() and (problem := _reading.find_damage(folder, array)):
                     _keeping.set_aside_damaged(self.directory, entry, problem)
             self._seen = set(_directory.entries(self.directory))
-            _, entry, token = Draft.begin(self.directory, step)
-            return entry, token, max(self._seen, default=None)
+            return *Draft.begin(self.directory, step)[1:], max(self._seen, default=None)
 
-        entry, token, earlier = on_first("preparing a checkpoint", begin)
+        entry, *place, earlier = on_first("preparing a checkpoint", begin)
         self._damaged.clear()
-        return Draft(self.directory, Entry(*entry), token), Entry(*earlier) if earlier else None
+        return Draft(self.directory, Saved(*entry), *place), Saved(*earlier) if earlier else None
 
     def _refuse_new_strangers(self) -> None:
         """Finds a second job where no lock did: between saves, or on a store without locks."""

@@ -11,7 +11,6 @@ import dataclasses
 import itertools
 import json
 import math
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -20,10 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from jaxdist.checkpoints._stores import store_of
+
 _T = TypeVar("_T")
 HEADER = ".zarray"
 _CHUNK_BYTES = 2**23
-_LEAST_LINKED_BYTES = 4096  # Linking less saves no block of the disk.
 
 
 class DamagedError(Exception):
@@ -38,15 +38,6 @@ class DamagedError(Exception):
         self.array = array
 
 
-def is_remote(path: epath.Path) -> bool:
-    return not os.fspath(path).startswith(os.sep)
-
-
-def file_size(path: epath.Path) -> int:
-    # epath also looks up the owner's name, which a container's user often lacks.
-    return path.stat().length if is_remote(path) else os.stat(path).st_size
-
-
 def in_threads(tasks: Iterable[Callable[[], _T]], threads: int = 4) -> list[_T]:
     """Returns the tasks' results. Few are queued at a time, so an error or an exit ends it soon."""
     results, running = [], collections.deque[concurrent.futures.Future[_T]]()
@@ -59,12 +50,8 @@ def in_threads(tasks: Iterable[Callable[[], _T]], threads: int = 4) -> list[_T]:
 
 
 def write_file(path: epath.Path, data: Any) -> int:
-    """Writes bytes through to the disk, and returns their checksum."""
-    with path.open("wb") as file:
-        file.write(data)
-        if not is_remote(path):
-            file.flush()
-            os.fsync(file.fileno())
+    """Writes bytes, and returns their checksum."""
+    store_of(path).write(path, data)
     return zlib.crc32(data)
 
 
@@ -72,10 +59,14 @@ def read_file(path: epath.Path, checksum: int, label: str, array: str | None = N
     try:
         data = path.read_bytes()
     except FileNotFoundError:
-        raise DamagedError(f"{label} lacks the file {path.name}", array) from None
+        raise DamagedError(f"{label} lacks the file {path}", array) from None
     if zlib.crc32(data) != checksum:
-        raise DamagedError(f"{label} does not match its checksum", array)
+        raise DamagedError(f"{label} does not match its checksum in {path}", array)
     return data
+
+
+def _as_bytes(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
 def chunk_shape(shard_shape: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
@@ -146,14 +137,9 @@ class StoredArray:
         self, folder: epath.Path, file: str, values: np.ndarray, earlier: epath.Path | None
     ) -> int:
         """Writes a chunk, or links that of the checkpoint `earlier` if it has the same bytes."""
-        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        path = self._created(folder) / file
-        if earlier and data.size >= _LEAST_LINKED_BYTES and not is_remote(folder):
-            source = earlier / self.key / file
-            with contextlib.suppress(OSError):  # No such chunk, or a file system without links.
-                if np.array_equal(np.frombuffer(source.read_bytes(), np.uint8), data):
-                    os.link(source, path)
-                    return zlib.crc32(data.data)
+        data, path = _as_bytes(values), self._created(folder) / file
+        if earlier and store_of(path).link_if_equal(earlier / self.key / file, path, data):
+            return zlib.crc32(data.data)
         return write_file(path, data.data)
 
     def read_chunk(
@@ -182,13 +168,26 @@ class StoredArray:
         self.read(folder, HEADER)
         for file, _ in self.chunks():
             with contextlib.suppress(FileNotFoundError):
-                size = file_size(folder / self.key / file)
+                size = store_of(folder).size(folder / self.key / file)
                 if file in self.files and size == self.chunk_bytes:
                     continue
-            problem = f"the array {self.name!r} has lost all or part of the file {file}"
+            problem = f"the array {self.name!r} has lost all or part of {folder / self.key / file}"
             raise DamagedError(problem, self.name)
 
+    def has_values(self, whole: np.ndarray) -> bool:
+        """Whether `whole` is the array that was written, by the checksums of its chunks."""
+        if (whole.shape, whole.dtype) != (self.shape, self.dtype):
+            return False
+        for file, corner in self.chunks():
+            box: Any = [slice(at, at + size) for at, size in zip(corner, self.chunk, strict=True)]
+            values = np.asarray(whole[tuple(box)])
+            if values.shape != self.chunk:  # The last shard was padded with zeros.
+                ends = zip(self.chunk, values.shape, strict=True)
+                values = np.pad(values, [(0, size - real) for size, real in ends])
+            if zlib.crc32(_as_bytes(values).data) != self.files.get(file):
+                return False
+        return True
+
     def _created(self, folder: epath.Path) -> epath.Path:
-        if not is_remote(folder):
-            (folder / self.key).mkdir(parents=True, exist_ok=True)
+        store_of(folder).make_folder(folder / self.key)
         return folder / self.key

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from jaxdist.checkpoints._chunks import DamagedError
-from jaxdist.checkpoints._manifest import Manifest
+from jaxdist.checkpoints._manifest import CheckpointManifest
 
 # TensorStore reports every failure as a ValueError. Code 2 is a missing file.
 _OF_THE_SYSTEM = re.compile(
@@ -57,7 +57,7 @@ def _is_of_the_system(error: BaseException | None) -> bool:
     return False
 
 
-def read(folder: epath.Path, manifest: Manifest) -> dict[str, np.ndarray]:
+def read(folder: epath.Path, manifest: CheckpointManifest) -> dict[str, np.ndarray]:
     """Returns the arrays by name. One process calls it.
 
     Raises:

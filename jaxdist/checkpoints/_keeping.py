@@ -8,13 +8,13 @@ from etils import epath
 
 from jaxdist.checkpoints import _directory, _manifest
 from jaxdist.checkpoints._chunks import DamagedError
-from jaxdist.checkpoints._directory import Entry
+from jaxdist.checkpoints._directory import Saved
 from jaxdist.checkpoints._manifest import NewerFormatError, Score
 
 _logger = logging.getLogger("jaxdist")
 
 
-def scores(directory: epath.Path) -> dict[Entry, Score]:
+def scores(directory: epath.Path) -> dict[Saved, Score]:
     """Returns the score of each checkpoint that has one, oldest first."""
     found = {}
     for entry in _directory.entries(directory):
@@ -24,18 +24,18 @@ def scores(directory: epath.Path) -> dict[Entry, Score]:
     return found
 
 
-def ranking(scored: Mapping[Entry, Score], name: str, mode: str) -> list[Entry]:
+def ranking(scored: Mapping[Saved, Score], name: str, mode: str) -> list[Saved]:
     """Returns the checkpoints that were scored in this way, best first; of equals, the earliest."""
     comparable = [entry for entry, score in scored.items() if score[:2] == (name, mode)]
     return sorted(comparable, key=lambda entry: (scored[entry].badness, entry))
 
 
-def set_aside_damaged(directory: epath.Path, entry: Entry, problem: object) -> None:
+def set_aside_damaged(directory: epath.Path, entry: Saved, problem: object) -> None:
     path = _directory.set_aside(directory, entry, "damaged")
     _logger.warning("Moved a damaged checkpoint to %s: %s.", path, problem)
 
 
-def prune(directory: epath.Path, new: Entry, keep: int | None) -> None:
+def prune(directory: epath.Path, new: Saved, keep: int | None) -> None:
     """Removes the checkpoints before `new` that are neither among the newest nor the best."""
     entries = _directory.entries(directory)
     if entries[-1] > new:
@@ -58,13 +58,13 @@ def prune(directory: epath.Path, new: Entry, keep: int | None) -> None:
             _directory.remove(directory, entry)
 
 
-def _surplus(earlier: Collection[Entry], new: Entry, keep: int | None) -> list[Entry]:
+def _surplus(earlier: Collection[Saved], new: Saved, keep: int | None) -> list[Saved]:
     latest = {entry.step: entry for entry in (*earlier, new)}
     kept = sorted(latest.values(), reverse=True)[:keep]
     return [entry for entry in earlier if entry not in kept]
 
 
-def _is_ours_and_whole(directory: epath.Path, entry: Entry) -> bool:
+def _is_ours_and_whole(directory: epath.Path, entry: Saved) -> bool:
     try:
         _manifest.opened(directory / entry.name)
     except DamagedError as error:

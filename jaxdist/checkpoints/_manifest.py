@@ -36,7 +36,7 @@ class Score(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Manifest:
+class CheckpointManifest:
     """A checkpoint's description, known to be as it was written."""
 
     format: int
@@ -101,13 +101,13 @@ def write(folder: epath.Path, arrays: Iterable[StoredArray], facts: dict[str, An
     write_file(folder / _FINISHED, b"Checkpoint commit was successful")
 
 
-def read(folder: epath.Path) -> Manifest:
+def read(folder: epath.Path) -> CheckpointManifest:
     """Raises DamagedError, NewerFormatError, or the OSError that kept it from reading."""
     try:
         stored = json.loads((folder / _METADATA).read_bytes())["custom_metadata"]
         version = stored["format"]
         if version <= FORMAT:
-            manifest = Manifest(version, stored["sha256"], stored["contents"])
+            manifest = CheckpointManifest(version, stored["sha256"], stored["contents"])
     except FileNotFoundError:
         raise DamagedError(f"it has no file {_METADATA}") from None
     except (ValueError, KeyError, TypeError):
@@ -122,7 +122,7 @@ def read(folder: epath.Path) -> Manifest:
     return manifest
 
 
-def opened(folder: epath.Path) -> Manifest:
+def opened(folder: epath.Path) -> CheckpointManifest:
     """Like `read`, and also checks all that it can without reading the arrays' values."""
     manifest = read(folder)
     if manifest.format > 1:

@@ -9,23 +9,23 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxdist import _names, placement, steps
-from jaxdist.checkpoints._reading import Source
+from jaxdist.checkpoints._reading import StoredArrays
 from jaxdist.steps import MODEL
 
 
-def by_name(source: Source) -> dict[str, np.ndarray]:
+def by_name(source: StoredArrays) -> dict[str, np.ndarray]:
     """Returns the model's arrays. Where replicas have their own, it is their mean."""
     return {name: _whole(source, MODEL + name) for name in steps.under(MODEL, source.arrays)}
 
 
-def shaped(like: Any, source: Source) -> Any:
+def shaped(like: Any, source: StoredArrays) -> Any:
     """Returns a model like this one. Of a sharded weight, a process reads only its own shards."""
     skeleton, leaves = _names.split(like)
     _require_fit(leaves, source)
     return skeleton.merge({n: _placed(source, MODEL + n, leaf) for n, leaf in leaves.items()})
 
 
-def _require_fit(leaves: Mapping[str, Any], source: Source) -> None:
+def _require_fit(leaves: Mapping[str, Any], source: StoredArrays) -> None:
     stored, stacked = steps.under(MODEL, source.arrays), set(source.per_replica)
     problems = [f"{name!r} is not in this model" for name in stored if name not in leaves]
     for name, leaf in leaves.items():
@@ -45,12 +45,12 @@ def _require_fit(leaves: Mapping[str, Any], source: Source) -> None:
         )
 
 
-def _whole(source: Source, name: str) -> np.ndarray:
+def _whole(source: StoredArrays, name: str) -> np.ndarray:
     array = source.whole([name])[name]
     return np.asarray(steps.mean_of_replicas(array)) if name in source.per_replica else array
 
 
-def _placed(source: Source, name: str, like: Any) -> jax.Array:
+def _placed(source: StoredArrays, name: str, like: Any) -> jax.Array:
     sharding = getattr(like, "sharding", None)
     if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
         data = jnp.asarray(_whole(source, name))

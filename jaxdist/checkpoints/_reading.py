@@ -14,14 +14,14 @@ from etils import epath
 from jaxdist import cluster, placement, steps
 from jaxdist.checkpoints import _chunks, _format_1, _manifest
 from jaxdist.checkpoints._chunks import DamagedError
-from jaxdist.checkpoints._manifest import Manifest
+from jaxdist.checkpoints._manifest import CheckpointManifest
 from jaxdist.checkpoints._writing import on_first
 
 _T = TypeVar("_T")
 _GROUP_BYTES = 2**24
 
 
-class Source(NamedTuple):
+class StoredArrays(NamedTuple):
     """A checkpoint's arrays.
 
     Attributes:
@@ -42,7 +42,7 @@ class Source(NamedTuple):
         return found
 
 
-def _on_disk(folder: epath.Path, manifest: Manifest) -> Source:
+def _on_disk(folder: epath.Path, manifest: CheckpointManifest) -> StoredArrays:
     def read(requests: Sequence[steps.Request]) -> None:
         _chunks.in_threads(
             functools.partial(manifest.arrays[name].read_chunk, folder, file, corner, box, out)
@@ -50,17 +50,17 @@ def _on_disk(folder: epath.Path, manifest: Manifest) -> Source:
             for file, corner in manifest.arrays[name].chunks(box)
         )
 
-    return Source(manifest.arrays, read, manifest.contents["per_replica"], manifest.format)
+    return StoredArrays(manifest.arrays, read, manifest.contents["per_replica"], manifest.format)
 
 
 def _in_memory(
     arrays: Mapping[str, np.ndarray], per_replica: Sequence[str], version: int
-) -> Source:
+) -> StoredArrays:
     def read(requests: Sequence[steps.Request]) -> None:
         for name, box, out in requests:
             out[...] = arrays[name][box]
 
-    return Source(arrays, read, per_replica, version)
+    return StoredArrays(arrays, read, per_replica, version)
 
 
 def find_damage(folder: epath.Path, array: str | None) -> str | None:
@@ -77,7 +77,7 @@ def find_damage(folder: epath.Path, array: str | None) -> str | None:
     return None
 
 
-def load(folder: epath.Path, build: Callable[[Source], _T]) -> _T:
+def load(folder: epath.Path, build: Callable[[StoredArrays], _T]) -> _T:
     """Returns `build(source)`. Every process calls it.
 
     Args:
@@ -108,14 +108,14 @@ def load(folder: epath.Path, build: Callable[[Source], _T]) -> _T:
     return results[0]
 
 
-def _of_format_1(folder: epath.Path, manifest: Any) -> Source:
+def _of_format_1(folder: epath.Path, manifest: Any) -> StoredArrays:
     arrays: dict[str, np.ndarray] = {}
     _checked_on_first(folder, lambda: arrays.update(_format_1.read(folder, manifest)))
     per_replica = on_first("the manifest", lambda: manifest.contents["per_replica"])
     return _in_memory(placement.broadcast(arrays), per_replica, version=1)
 
 
-def _relayed(folder: epath.Path, manifest: Any) -> Source:
+def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
     """Process 0 reads for all. It sends a few arrays at a time, and each keeps its own part."""
 
     def describe() -> tuple[Any, Any]:
@@ -127,7 +127,7 @@ def _relayed(folder: epath.Path, manifest: Any) -> Source:
         n: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for n, (shape, dtype) in shapes.items()
     }
 
-    def send(names: Sequence[str]) -> Source:
+    def send(names: Sequence[str]) -> StoredArrays:
         arrays: dict[str, np.ndarray] = {}
         _checked_on_first(folder, lambda: arrays.update(_on_disk(folder, manifest).whole(names)))
         return _in_memory(placement.broadcast(arrays), per_replica, _manifest.FORMAT)
@@ -138,7 +138,7 @@ def _relayed(folder: epath.Path, manifest: Any) -> Source:
         for names in _in_groups(wanted, specs):
             send(names).read([request for request in requests if request.name in names])
 
-    return Source(specs, read, per_replica, _manifest.FORMAT)
+    return StoredArrays(specs, read, per_replica, _manifest.FORMAT)
 
 
 def _in_groups(names: Sequence[str], specs: Mapping[str, Any]) -> Iterator[list[str]]:
@@ -182,7 +182,7 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
     return [result for result, _ in outcomes]
 
 
-def state_like(template: steps.TrainState, source: Source) -> steps.HostState:
+def state_like(template: steps.TrainState, source: StoredArrays) -> steps.HostState:
     if source.format == 1:
         arrays = steps.upgraded(template, source.arrays)
         source = _in_memory(arrays, source.per_replica, source.format)

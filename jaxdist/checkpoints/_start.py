@@ -8,23 +8,21 @@ from jaxdist.checkpoints._checkpoints import Checkpoints
 from jaxdist.steps import TrainState
 
 
-class Start(NamedTuple):
+class RunStart(NamedTuple):
     """Where a run starts.
 
     Attributes:
         state: The state to go on from.
-        was_restored: Whether the caller's own state came from these checkpoints.
         positions: What `Checkpoints.positions` returns for the step of `state`.
     """
 
     state: TrainState
-    was_restored: bool
     positions: list[Any]
 
 
 def start_run(
     checkpoints: Checkpoints, state: TrainState, steps: int | None, donate: bool
-) -> Start:
+) -> RunStart:
     """Takes the directory for the open `with` block, and restores any checkpoint after `state`.
 
     With `donate`, that checkpoint replaces `state` on the devices.
@@ -59,7 +57,7 @@ def start_run(
     positions = checkpoints.positions(start) if start in saved else []
     if newest and newest.step >= least:
         state = newest.place(replacing=state if donate else None)
-    return Start(state, was_restored, positions)
+    return RunStart(state, positions)
 
 
 def _take_directory(checkpoints: Checkpoints, step: int) -> None:

@@ -14,7 +14,7 @@ from etils import epath
 from jaxdist import cluster, steps
 from jaxdist.checkpoints import _chunks, _manifest
 from jaxdist.checkpoints._chunks import HEADER, StoredArray
-from jaxdist.checkpoints._directory import Draft, Entry
+from jaxdist.checkpoints._directory import Draft, Saved
 
 _Written = tuple[int, str, int]  # An array's index, one of its files, and that file's checksum.
 
@@ -38,6 +38,8 @@ def is_shared(draft: Draft) -> bool:
             draft.try_writing(jax.process_index())
         except OSError:
             if jax.process_index() == 0:
+                with contextlib.suppress(OSError):
+                    draft.discard()
                 raise
             return False
         return True
@@ -57,7 +59,7 @@ class Snapshot:
 
     parts: Mapping[str, steps.Parts]
     frozen: frozenset[str]
-    earlier: Entry | None
+    earlier: Saved | None
     facts: dict[str, Any]
     position: Any
 

@@ -11,11 +11,16 @@ _MOST_BYTES = 2**31
 def use_compilation_cache() -> None:
     """Sets the environment that JAX reads at its import, unless the user has chosen.
 
-    It is for jobs on one host. Only rank 0 writes entries, and a GPU process that finds none would
-    wait for rank 0 to tune kernels with it.
+    It is for jobs on one host. On GPUs only rank 0 writes entries, and a process that finds none
+    would wait for rank 0 to tune kernels with it.
     """
     enabled = os.environ.get("JAX_ENABLE_COMPILATION_CACHE", "1").lower()
-    if _FOLDER in os.environ or enabled in ("0", "false", "f", "no", "n", "off"):
+    can_be_private = hasattr(os, "getuid")  # Not on Windows.
+    if (
+        not can_be_private
+        or _FOLDER in os.environ
+        or enabled in ("0", "false", "f", "no", "n", "off")
+    ):
         return
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = pathlib.Path(home, "jaxdist")
@@ -25,7 +30,7 @@ def use_compilation_cache() -> None:
         if status.st_uid == os.getuid() and status.st_mode & 0o777 == 0o700:  # It holds code.
             _trim(folder)
             os.environ[_FOLDER] = str(folder.absolute())
-            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def _trim(folder: pathlib.Path) -> None:

@@ -1,12 +1,12 @@
 """Keeps a run of `jaxdist train` from continuing, or overwriting, the work of another."""
 
 import contextlib
-import fcntl
 import json
-import os
 import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from jaxdist import _files
 
 CONFIG = "config.json"
 CHECKPOINTS = "checkpoints"
@@ -25,9 +25,8 @@ _ELSEWHERE = "choose another --workdir."
 
 def write_json(path: pathlib.Path, value: Any) -> None:
     """Replaces a file whole, or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-    partial.replace(path)
+    with _files.replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _saved_settings(path: pathlib.Path) -> dict[str, Any]:
@@ -88,18 +87,13 @@ def claim(workdir: pathlib.Path, settings: Mapping[str, Any]) -> Iterator[None]:
     if workdir.exists() and not workdir.is_dir():
         raise ValueError(f"{workdir} is a file. Move it away, or {_ELSEWHERE}")
     workdir.mkdir(parents=True, exist_ok=True)
-    handle = os.open(workdir, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(_files.locked(workdir))
         except BlockingIOError:
             raise ValueError(
                 f"Another jaxdist train is running in {workdir}. Wait for it, or {_ELSEWHERE}"
             ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
         _check(workdir, settings)
         write_json(workdir / CONFIG, {"format": _FORMAT, "settings": settings})
         yield
-    finally:
-        os.close(handle)

@@ -27,7 +27,7 @@ _OTHER_RANKS = (
 )
 
 
-class Place(NamedTuple):
+class Membership(NamedTuple):
     """The fields of a `ClusterSpec`, not yet checked."""
 
     rank: int
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 class Launcher(NamedTuple):
     name: str
     markers: tuple[str, ...]  # The variables that give it away.
-    read: Callable[[Environment], Place | None]
+    read: Callable[[Environment], Membership | None]
 
 
 def without_blanks(environ: Environment) -> Environment:
@@ -110,13 +110,13 @@ def _port_of_job(env: Environment, *identity: object) -> int:
     return _optional(env, "MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000
 
 
-def _jaxdist(env: Environment) -> Place:
+def _jaxdist(env: Environment) -> Membership:
     rank, size = _number(env, "JAXDIST_RANK"), _number(env, "JAXDIST_SIZE")
     coordinator = env["JAXDIST_COORDINATOR"] if size > 1 else None
-    return Place(rank, size, coordinator, _optional(env, "JAXDIST_LOCAL_RANK"))
+    return Membership(rank, size, coordinator, _optional(env, "JAXDIST_LOCAL_RANK"))
 
 
-def _torchrun(env: Environment) -> Place:
+def _torchrun(env: Environment) -> Membership:
     def port() -> int:
         master = _number(env, "MASTER_PORT")
         if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -128,10 +128,10 @@ def _torchrun(env: Environment) -> Place:
     rank, size = _number(env, "RANK"), _number(env, "WORLD_SIZE")
     one_host = _optional(env, "LOCAL_WORLD_SIZE") == size
     address = _coordinator(env, size, one_host=one_host, host=lambda: env["MASTER_ADDR"], port=port)
-    return Place(rank, size, address, _optional(env, "LOCAL_RANK"))
+    return Membership(rank, size, address, _optional(env, "LOCAL_RANK"))
 
 
-def _paddle(env: Environment) -> Place:
+def _paddle(env: Environment) -> Membership:
     endpoints = re.findall(r"[^,\s]+", env.get("PADDLE_TRAINER_ENDPOINTS", ""))
     size = _optional(env, "PADDLE_TRAINERS_NUM") or len(endpoints) or 1
     if endpoints and len(endpoints) != size:
@@ -149,7 +149,7 @@ def _paddle(env: Environment) -> Place:
         env, size, one_host=one_host, host=lambda: first()[0], port=lambda: first()[1]
     )
     local_rank = _optional(env, "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE")
-    return Place(_number(env, "PADDLE_TRAINER_ID"), size, address, local_rank)
+    return Membership(_number(env, "PADDLE_TRAINER_ID"), size, address, local_rank)
 
 
 def _unknown_host(flag: str) -> ValueError:
@@ -159,7 +159,7 @@ def _unknown_host(flag: str) -> ValueError:
     )
 
 
-def _open_mpi(env: Environment) -> Place:
+def _open_mpi(env: Environment) -> Membership:
     def host() -> str:
         # Up to version 4 it names mpirun's host, as in `17.0;tcp://10.0.0.1,10.1.0.1:34911`.
         uri = env.get("OMPI_MCA_orte_hnp_uri", "")
@@ -175,10 +175,10 @@ def _open_mpi(env: Environment) -> Place:
     rank, size = _number(env, "OMPI_COMM_WORLD_RANK"), _number(env, "OMPI_COMM_WORLD_SIZE")
     one_host = _optional(env, "OMPI_COMM_WORLD_LOCAL_SIZE") == size
     address = _coordinator(env, size, one_host=one_host, host=host, port=port)
-    return Place(rank, size, address, _optional(env, "OMPI_COMM_WORLD_LOCAL_RANK"))
+    return Membership(rank, size, address, _optional(env, "OMPI_COMM_WORLD_LOCAL_RANK"))
 
 
-def _mpich(env: Environment) -> Place | None:
+def _mpich(env: Environment) -> Membership | None:
     if _srun_set_pmi(env):
         return _slurm(env)
     rank, size = _number(env, "PMI_RANK"), _number(env, "PMI_SIZE")
@@ -197,7 +197,7 @@ def _mpich(env: Environment) -> Place | None:
         return _number(env, "MASTER_PORT") if job is None else _port_of_job(env, job)
 
     address = _coordinator(env, size, one_host=one_host, host=host, port=port)
-    return Place(rank, size, address, _optional(env, "MPI_LOCALRANKID", "PMI_LOCAL_RANK"))
+    return Membership(rank, size, address, _optional(env, "MPI_LOCALRANKID", "PMI_LOCAL_RANK"))
 
 
 def _srun_set_pmi(env: Environment) -> bool:
@@ -207,7 +207,7 @@ def _srun_set_pmi(env: Environment) -> bool:
     return "SLURM_STEP_NODELIST" in env and "MPI_LOCALNRANKS" not in env and slurms == pmis
 
 
-def _slurm(env: Environment) -> Place | None:
+def _slurm(env: Environment) -> Membership | None:
     rank = _number(env, "SLURM_PROCID")
     # What is typed into the shell of `srun --pty` runs once, whatever the number of tasks. The
     # variable alone does not show that, since an srun that is typed there passes it on.
@@ -224,7 +224,7 @@ def _slurm(env: Environment) -> Place | None:
         host=lambda: _first_node(nodes),
         port=lambda: _port_of_job(env, env.get("SLURM_JOB_ID", ""), env.get("SLURM_STEP_ID", "")),
     )
-    return Place(rank, size, address, _optional(env, "SLURM_LOCALID"))
+    return Membership(rank, size, address, _optional(env, "SLURM_LOCALID"))
 
 
 def _first_node(nodes: str) -> str:
@@ -236,12 +236,27 @@ def _is_one_node(nodes: str) -> bool:
     return _first_node(nodes) == re.sub(r"[\[\]]", "", nodes)
 
 
-def _kubeflow(env: Environment) -> Place:
+def _kubeflow(env: Environment) -> Membership:
     rank, size = _number(env, "JAX_PROCESS_ID"), _number(env, "JAX_NUM_PROCESSES")
     address = _coordinator(
         env, size, one_host=False, host=lambda: env[_ADDRESS], port=lambda: _number(env, _PORT)
     )
-    return Place(rank, size, address, None)
+    return Membership(rank, size, address, None)
+
+
+def _jax_job(env: Environment) -> Membership:
+    """Kubeflow's JAXJob gives the same variables no prefix, and the host without its port."""
+    rank, size = _number(env, "PROCESS_ID"), _number(env, "NUM_PROCESSES")
+    given = env["COORDINATOR_ADDRESS"]
+    has_port = re.fullmatch(r"(\[.*\]|[^:]*):\d+", given)
+    address = _coordinator(
+        env,
+        size,
+        one_host=False,
+        host=lambda: split_address(given)[0] if has_port else given,
+        port=lambda: split_address(given)[1] if has_port else _number(env, "COORDINATOR_PORT"),
+    )
+    return Membership(rank, size, address, None)
 
 
 # The earlier ones often run inside the later ones.
@@ -254,4 +269,5 @@ _LAUNCHERS = (
     # Only srun sets a step's nodes. A batch script has SLURM_NTASKS too, yet runs once.
     Launcher("Slurm's srun", ("SLURM_PROCID", "SLURM_STEP_NODELIST"), _slurm),
     Launcher("Kubeflow", ("JAX_PROCESS_ID", "JAX_NUM_PROCESSES"), _kubeflow),
+    Launcher("Kubeflow's JAXJob", ("PROCESS_ID", "NUM_PROCESSES", "COORDINATOR_ADDRESS"), _jax_job),
 )

@@ -91,6 +91,7 @@ def initialize(
     else:
         _join.join_detected(seconds, local_device_ids)
     if health.current(seconds):
+        compat.cache_programs_of_every_rank()
         _backend.start(seconds)
 
 

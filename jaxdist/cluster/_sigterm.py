@@ -84,6 +84,8 @@ def _install(handlers: dict[signal.Signals, Any]) -> None:
 @functools.cache
 def _spare_forked_children() -> None:
     """Gives a child the earlier handlers. `Pool.terminate` waits until SIGTERM has ended it."""
+    if not hasattr(os, "register_at_fork"):  # Windows does not fork.
+        return
     masks: dict[int, set[Any]] = {}
 
     def block() -> None:  # Python drops a signal that reaches a child before its hooks have run.
@@ -172,7 +174,8 @@ class Stop:
                 call, since = self._call, time.monotonic()
             elif time.monotonic() - since > _GRACE:
                 self._overdue = call
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                if hasattr(signal, "pthread_kill"):  # Without it, the call goes on waiting.
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 class _CommonStop(Stop):

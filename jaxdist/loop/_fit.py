@@ -13,6 +13,8 @@ from jaxdist.loop._run import Run
 from jaxdist.steps import TrainState, live_buffers
 from jaxdist.training import DataParallel
 
+_EvalSet = Iterable[Any] | Callable[[], Iterable[Any]]
+
 
 def fit(
     trainer: DataParallel,
@@ -21,10 +23,11 @@ def fit(
     *,
     steps: int | None = None,
     epochs: int | None = None,
-    eval_batches: Iterable[Any] | Callable[[], Iterable[Any]] | None = None,
+    eval_batches: _EvalSet | Mapping[str, _EvalSet] | None = None,
     eval_every: int | None = 1000,
     eval_loss_fn: Callable[..., Any] | None = None,
     on_eval: Callable[[TrainState, dict[str, Any]], Any] | None = None,
+    on_step: Callable[[TrainState, dict[str, Any]], Any] | None = None,
     checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
     checkpoint_every: int | datetime.timedelta | None = 1000,
     logdir: str | os.PathLike[str] | None = None,
@@ -49,19 +52,24 @@ def fit(
         batches: An iterable, or a function from the number of steps taken to the next batch. To
             resume, pass the batches of the whole run: `fit` finds its place in them.
         steps: The value of `state.step` to stop at. A function of the step needs it.
-        epochs: How many times to pass over `batches`. If that is a function, it takes the epoch,
-            counted from 0, and returns that epoch's batches.
-        eval_batches: Batches for `trainer.evaluate`, or a function that returns them.
+        epochs: How many times to pass over `batches`: with `checkpoints` in the whole run, and
+            without them in this call. If `batches` is a function, it takes the epoch, counted from
+            0, and returns that epoch's batches.
+        eval_batches: Batches for `trainer.evaluate`, or a function that returns them. A dict of
+            such sets is logged as "eval/<name>/<metric>".
         eval_every: Steps between evaluations.
         eval_loss_fn: The `loss_fn` for `trainer.evaluate`.
         on_eval: `on_eval(state, record)` runs on every process after each evaluation, and may add
             keys to the record. A true result on any process ends the run, with a checkpoint.
+            A resumed run first repeats an evaluation that failed, or that ended it.
+        on_step: `on_step(state, metrics)` runs on every process after each step, and may end the
+            run as `on_eval` does. Reading a metric waits for the step.
         checkpoints: Where to resume from and save to: a `Checkpoints`, or its directory.
         checkpoint_every: Steps, or the time, between checkpoints.
         logdir: A local folder for `metrics.jsonl` and TensorBoard events.
         log_every: Steps between records. A record has "step", each metric's mean since the record
             before, "gradient_norm", "rows_per_second", "data_wait", and where they apply "epoch",
-            "learning_rate", "overflows" and "eval/<metric>".
+            "learning_rate", "overflows", "skipped_steps" and "eval/<metric>".
         on_log: Called with each record, on every process.
         tokens_per_row: If given, the records also hold "tokens_per_second".
         profile: The values of `state.step` whose steps go into a profiler trace in `logdir`.
@@ -73,7 +81,8 @@ def fit(
         KeyboardInterrupt: On Ctrl-C, after all processes have saved at one step.
         SystemExit: Likewise, with status 143 on SIGTERM and 129 on SIGHUP.
         ValueError: If the newest checkpoint is beyond `steps`, if `state` was restored from an
-            earlier checkpoint than the newest, or if the processes' batches differ.
+            earlier checkpoint than the newest or has done all `epochs`, or if the processes'
+            batches differ.
 
     Examples:
         >>> import jaxdist, numpy as np, optax
@@ -95,6 +104,7 @@ def fit(
             eval_every=eval_every,
             eval_loss_fn=eval_loss_fn,
             on_eval=on_eval,
+            on_step=on_step,
             checkpoints=checkpoints,
             checkpoint_every=checkpoint_every,
             logdir=None if logdir is None else _logs.local_folder(logdir),

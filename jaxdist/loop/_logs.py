@@ -1,8 +1,8 @@
 """What `fit` shows and writes: a progress bar, metrics.jsonl and TensorBoard events."""
 
 import contextlib
-import functools
 import json
+import logging
 import math
 import os
 import pathlib
@@ -12,6 +12,10 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from jaxdist import _files
+from jaxdist.loop import _tensorboard
+
+_logger = logging.getLogger("jaxdist")
 Record = Mapping[str, Any]  # "step", and metrics by name.
 
 
@@ -47,29 +51,40 @@ def log_files(folder: pathlib.Path, start: int) -> Iterator[Callable[[Record], N
 
     path = folder / "metrics.jsonl"
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        lines = stack.enter_context(path.open("a", encoding="utf-8"))
+    path.touch()
+    writers: list[tensorboardX.SummaryWriter] = []
+    unshown = {"step"}
 
-        @functools.cache
-        def begin() -> tensorboardX.SummaryWriter:  # A run without a record supersedes nothing.
-            _set_aside_after(path, start)
-            # The file's name holds the time in seconds, which two runs can share.
-            suffix = f".{start}.{uuid.uuid4().hex[:8]}"
-            writer = tensorboardX.SummaryWriter(
-                str(folder), purge_step=start + 1, filename_suffix=suffix
-            )
-            return stack.enter_context(writer)
+    def begin(kept: int) -> None:  # A run without a record supersedes nothing.
+        _set_aside_after(path, kept)
+        # The file's name holds the time in seconds, which two runs can share.
+        suffix = f".{start}.{uuid.uuid4().hex[:8]}"
+        writers.append(
+            tensorboardX.SummaryWriter(str(folder), purge_step=kept + 1, filename_suffix=suffix)
+        )
 
-        def write(record: Record) -> None:
-            events = begin()
-            plain = {name: _plain(value) for name, value in record.items()}
-            print(json.dumps(plain, default=str), file=lines, flush=True)
-            for name, value in plain.items():
-                if name != "step" and isinstance(value, int | float):
-                    events.add_scalar(name, value, record["step"])
-            events.flush()
+    def write(record: Record) -> None:
+        plain = {name: _plain(value) for name, value in record.items()}
+        with _files.naming(path):
+            if not writers:
+                begin(min(start, record["step"] - 1))
+            with path.open("a", encoding="utf-8") as lines:
+                print(json.dumps(plain, default=str), file=lines)
+        with _files.naming(folder):
+            for name, value in record.items():
+                if name in unshown or value is None:
+                    continue
+                if not _tensorboard.add(writers[0], name, value, record["step"]):
+                    unshown.add(name)
+                    _logger.warning("TensorBoard cannot show %r. It is only in %s.", name, path)
+            writers[0].flush()
 
+    try:
         yield write
+    finally:
+        with _files.naming(folder):
+            for writer in writers:
+                writer.close()
 
 
 def _plain(value: Any) -> Any:

@@ -46,7 +46,7 @@ class Meter:
         self._unshared: list[tuple[int, Readings]] = []
         self._values: dict[str, list[float]] = {}  # The sum and the count, since the last record.
         self._learning_rate: float | None = None
-        self._overflows = 0  # Since the last record.
+        self._overflows = self._skipped = 0  # Since the last record.
         self._rows, self._waited, self._origin = 0, 0.0, time.perf_counter()
         self._recorded = _Mark()
         self._compiled: _Mark | None = None  # After the first step.
@@ -95,7 +95,9 @@ class Meter:
             own["learning_rate"] = self._learning_rate
         if self._overflows:
             own["overflows"] = self._overflows
-        self._values, self._recorded, self._overflows = {}, now, 0
+        if self._skipped:
+            own["skipped_steps"] = self._skipped
+        self._values, self._recorded, self._overflows, self._skipped = {}, now, 0, 0
         return means | {name: value for name, value in own.items() if name not in means}
 
     def pause(self) -> contextlib.ExitStack:
@@ -122,18 +124,17 @@ class Meter:
         own, self._unshared = self._unshared, []
         everyone = cluster.gather("metrics", own) if self._are_local and own else [own]
         for same_step in zip(*everyone, strict=True):
-            step, names = same_step[0]
-            for name in names:
-                pairs = [readings[name] for _, readings in same_step if readings[name][1]]
+            step, values = same_step[0][0], _over_processes([own for _, own in same_step])
+            loss, norm = (values[name] or 0.0 for name in ("loss", "gradient_norm"))
+            if self._check_finite and not math.isfinite(loss):
+                self._failure = self._failure or f"The loss is {loss} at step {step}."
+            # The caller has said that the optimizer skips such a step.
+            is_skipped = not (self._check_finite or math.isfinite(loss + norm))
+            self._skipped += is_skipped
+            for name, value in values.items():
                 sums = self._values.setdefault(name, [0.0, 0])
-                if not pairs:
-                    continue
-                value = pairs[0][0]
-                if pairs[1:] and (total := sum(weight for _, weight in pairs)):
-                    value = sum(value * weight for value, weight in pairs) / total
-                if name == "loss" and self._check_finite and not math.isfinite(value):
-                    self._failure = self._failure or f"The loss is {value} at step {step}."
-                sums[:] = sums[0] + value, sums[1] + 1
+                if value is not None and not is_skipped:
+                    sums[:] = sums[0] + value, sums[1] + 1
         if self._failure:
             jax.block_until_ready([m for _, m, _ in self._unread])  # Peers need this rank there.
             raise FloatingPointError(f"{self._failure} {NON_FINITE_ADVICE}")
@@ -153,6 +154,17 @@ def _readings(metrics: Mapping[str, Any], details: Details) -> Readings:
     if details.overflowed:  # The step changed nothing, so what overflowed in it does not count.
         return {name: (x, w if math.isfinite(x) else 0) for name, (x, w) in readings.items()}
     return readings
+
+
+def _over_processes(everyone: list[Readings]) -> dict[str, float | None]:
+    """Returns one step's metrics over the whole job, with None for one that has no weight."""
+    values = {}
+    for name in everyone[0]:
+        pairs = [readings[name] for readings in everyone if readings[name][1]]
+        values[name] = pairs[0][0] if pairs else None
+        if pairs[1:] and (total := sum(weight for _, weight in pairs)):
+            values[name] = sum(value * weight for value, weight in pairs) / total
+    return values
 
 
 def _time_when_ready(array: jax.Array) -> float:

@@ -4,13 +4,12 @@ import dataclasses
 import datetime
 import numbers
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxdist import cluster
 from jaxdist.checkpoints import Checkpoints
-from jaxdist.loop._passes import is_function, require_batches
-from jaxdist.placement import LocalBatches
+from jaxdist.data import is_function, require_batches, unwrapped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Plan:
     eval_every: int | None
     eval_loss_fn: Callable[..., Any] | None
     on_eval: Callable[..., Any] | None
+    on_step: Callable[..., Any] | None
     checkpoints: Checkpoints | None
     checkpoint_every: int | datetime.timedelta | None
     logdir: pathlib.Path | None
@@ -51,7 +51,14 @@ class Plan:
         """How the batches are given: as "epochs", a "function" of the step or an "iterable"."""
         if self.epochs is not None:
             return "epochs"
-        return "function" if is_function(_unwrapped(self.batches)) else "iterable"
+        return "function" if is_function(unwrapped(self.batches)) else "iterable"
+
+    @property
+    def eval_sets(self) -> dict[str, Any]:
+        """The batches to evaluate, by the prefix of their metrics."""
+        if isinstance(self.eval_batches, Mapping):
+            return {f"eval/{name}/": batches for name, batches in self.eval_batches.items()}
+        return {} if self.eval_batches is None else {"eval/": self.eval_batches}
 
     @property
     def best(self) -> str | None:
@@ -64,19 +71,15 @@ class Plan:
         """Each of these decides when processes meet, so a difference would leave one waiting."""
         names = ("steps", "epochs", "eval_every", "checkpoint_every", "best", "check_finite")
         facts = {name: str(getattr(self, name)) for name in names}
-        for name in ("eval_batches", "checkpoints"):
+        facts["eval_batches"] = str(list(self.eval_sets))
+        for name in ("on_step", "checkpoints"):
             facts[name] = str(getattr(self, name) is not None)
         cluster.require_same("the arguments of fit", {**facts, "log_every": str(self.log_every)})
 
     def _check_batches(self) -> None:
         require_batches("batches", self.batches)
-        require_batches("eval_batches", self.eval_batches)
-        if isinstance(_unwrapped(self.eval_batches), Iterator):
-            raise TypeError(
-                "eval_batches is an iterator, which only the first evaluation could read. Pass a "
-                "list, or a function that returns a new iterator."
-            )
-        if (self.epochs or 0) > 1 and isinstance(_unwrapped(self.batches), Iterator):
+        self._check_eval_sets()
+        if (self.epochs or 0) > 1 and isinstance(unwrapped(self.batches), Iterator):
             raise TypeError(
                 "batches is an iterator, which only the first epoch could read. Pass a list, a "
                 "loader, or a function from the epoch to its batches."
@@ -84,6 +87,19 @@ class Plan:
         if self.steps is None and self.kind == "function":
             raise ValueError(
                 "batches is a function, so it never ends. Say when to stop with steps=."
+            )
+
+    def _check_eval_sets(self) -> None:
+        named = self.eval_batches if isinstance(self.eval_batches, Mapping) else None
+        if named is not None and (not named or any(map(_is_part_of_a_batch, named.values()))):
+            raise TypeError(
+                "eval_batches is one batch. Pass an iterable of them, such as [batch], or several "
+                "such sets by name, as in {'test': [batch]}."
+            )
+        if any(isinstance(unwrapped(batches), Iterator) for batches in self.eval_sets.values()):
+            raise TypeError(
+                "eval_batches is an iterator, which only the first evaluation could read. Pass a "
+                "list, or a function that returns a new iterator."
             )
 
     def _check_numbers(self) -> None:
@@ -111,8 +127,8 @@ class Plan:
                 )
 
 
-def _unwrapped(batches: Any) -> Any:
-    return batches.source if isinstance(batches, LocalBatches) else batches
+def _is_part_of_a_batch(value: Any) -> bool:
+    return isinstance(value, Mapping | numbers.Number) or hasattr(value, "__array__")
 
 
 def is_due(period: int | None, step: int) -> bool:

@@ -7,20 +7,21 @@ from typing import NoReturn
 
 import jax
 
-from jaxdist import cluster, steps
-from jaxdist.checkpoints import Start, start_run
-from jaxdist.loop import _logs, _resume
-from jaxdist.loop._feed import Feed
+from jaxdist import cluster, data, steps
+from jaxdist.checkpoints import RunStart, start_run
+from jaxdist.loop import _logs
 from jaxdist.loop._meter import Meter
 from jaxdist.loop._plan import Plan, is_due
 from jaxdist.loop._profile import Profiler
-from jaxdist.loop._records import Records
+from jaxdist.loop._records import Records, StepRecord
 from jaxdist.loop._saver import Saver
+from jaxdist.loop._sizes import Sizes
 from jaxdist.steps import TrainState
 from jaxdist.training import DataParallel
 
 _logger = logging.getLogger("jaxdist")
 _RESCUE_SECONDS = 5.0  # How long a process with an error waits for the others to have one too.
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGHUP") if hasattr(signal, name)]
 
 
 class Run:
@@ -33,13 +34,15 @@ class Run:
     def __init__(self, trainer: DataParallel, state: TrainState) -> None:
         self.state, self._trainer = state, trainer
         self._speaks = jax.process_index() == 0
-        self._is_last = False  # Whether no step is left to take.
+        self._given = state.step
+        self._ending = "running"  # As in `DataPosition`.
+        self._latest = StepRecord()  # Of the step that made `state`.
 
     def train(self, plan: Plan) -> None:
         """Returns at the end of the run. After a signal it saves, and raises."""
         self._plan = plan
         with contextlib.ExitStack() as stack:
-            self._stop = stack.enter_context(cluster.stop_on_signals(signal.SIGINT, signal.SIGHUP))
+            self._stop = stack.enter_context(cluster.stop_on_signals(*_SIGNALS))
             try:
                 self._resume(stack)
             except InterruptedError:
@@ -63,20 +66,30 @@ class Run:
             self._leave(number)
 
     def _resume(self, stack: contextlib.ExitStack) -> None:
-        plan, given = self._plan, self.state.step
-        start, self._saver = Start(self.state, False, []), None
+        plan, trainer = self._plan, self._trainer
+        start, self._saver = RunStart(self.state, []), None
         if checkpoints := plan.checkpoints:
             stack.enter_context(checkpoints)
-            start = start_run(checkpoints, self.state, plan.steps, self._trainer.donate)
+            start = start_run(checkpoints, self.state, plan.steps, trainer.donate)
             if start.state is not self.state and self._speaks:
                 _logs.say(f"Resuming from step {start.state.step} in {checkpoints.directory}.")
             self.state = start.state
             self._saver = Saver(checkpoints, plan.checkpoint_every, self.state.step)
+        step, self._origin = self.state.step, self._given
+        self._stored = data.stored_positions(start.positions)
+        self._sizes = Sizes()
+        if self._stored:
+            self._latest = StepRecord.from_json(start.positions[0].get("record"))
+            own = start.positions[jax.process_index() % len(start.positions)]
+            self._sizes = Sizes(own.get("sizes") or own["fit"].get("sizes"))
         keeps_places = checkpoints is not None
-        self._feed = Feed(self._trainer, plan.batches, plan.epochs, self._stop, keeps_places)
-        self._origin = given
-        if plan.steps_left(self.state.step) != 0:
-            self._origin = _resume.find_place(self._feed, plan.kind, given, start, self._stop)
+        intake = data.Intake(
+            trainer.checked, trainer.local_batch, self._stop.interruptible, keeps_places
+        )
+        self._feed = data.Feed(plan.batches, plan.epochs, intake)
+        may_save_again = self._stored and self._stored[0].ending == "running" and plan.eval_sets
+        if plan.steps_left(step) != 0 or may_save_again:
+            self._origin = data.find_place(self._feed, plan.kind, self._stored, self._given, step)
 
     def _open(self, stack: contextlib.ExitStack) -> None:
         plan, step, show = self._plan, self.state.step, None
@@ -86,23 +99,53 @@ class Run:
         self._meter = Meter(plan.check_finite, are_local, show)
         self._records = Records(self._trainer, plan, self._meter, step, stack)
         self._profiler = stack.enter_context(Profiler(plan.profile, plan.logdir))
-        self._place = self._feed.place  # After the batch that made `state`.
 
     def _take_steps(self) -> None:
         has_more = self._load()
+        if self._stored and self._make_up(is_last=not has_more):
+            return
         while has_more:
             if self._stop.should_stop(self.state.step):
-                self._records.log(self.state, self._place.epoch, evaluate=False)
-                self._save(None, finished=False)
+                self._records.log(self.state, self._latest)
+                self._save()
                 return
             self._step()
             has_more = self._load()  # While the devices work.
-            self._is_last = not has_more
-            if self._do_what_is_due(self._is_last):
+            if self._do_what_is_due(is_last=not has_more):
                 return
         if self._plan.steps_left(self.state.step) and self._speaks:
             _logger.warning(
                 "The batches ended at step %d, before steps=%d.", self.state.step, self._plan.steps
+            )
+
+    def _make_up(self, is_last: bool) -> bool:
+        """Repeats what failed at the checkpoint's step, or stopped the run. Returns a new stop."""
+        plan, latest, ending = self._plan, self._latest, self._stored[0].ending
+        if is_last and ending == "running" and latest.evaluation is None and latest.metrics:
+            latest.evaluation = "owed"  # The loader failed where it would have ended.
+        is_owed = latest.evaluation == "owed" and plan.eval_batches is not None
+        stop = latest.stopped_by == "on_step" and self._records.ask_on_step(self.state, latest)
+        if is_owed or (latest.stopped_by == "on_eval" and plan.eval_sets):
+            stop |= self._records.evaluate(self.state, latest)
+        if is_owed and self._saver:
+            self._ending = _ending(is_last, stop)
+            self._saver.forget_start()
+            self._save()
+        elif is_last and not stop:
+            self._require_epochs_left(self._stored[0])
+        return stop
+
+    def _require_epochs_left(self, stored: data.DataPosition) -> None:
+        plan, step = self._plan, self.state.step
+        if not plan.epochs or stored.kind != "epochs" or plan.steps_left(step) == 0:
+            return
+        done = max((stored.bookmark.epoch or 0) + 1, plan.epochs)
+        # A run that failed just before its end may find that nothing is left.
+        if step == self._given and (stored.ending != "running" or done > plan.epochs):
+            raise ValueError(
+                f"The state at step {step} has done all of epochs={plan.epochs}: with checkpoints, "
+                f"that is the total of the run. For one more, pass epochs={done + 1}. For a new "
+                "run, save to another directory. To only restore a finished run, pass a new state."
             )
 
     def _load(self) -> bool:
@@ -110,39 +153,53 @@ class Run:
         return self._meter.loading(lambda: self._feed.has_more(most))
 
     def _step(self) -> None:
-        batch = self._feed.take()
-        self._feed.show_sizes(self.state, batch)
-        result = self._profiler.step(self._trainer.detailed_step, self.state, batch.value)
-        (self.state, metrics, details), self._place = result, self._feed.place
-        self._meter.add(self.state.step, batch.rows.size, metrics, details)
+        batch, size = self._feed.peek()
+        if self._saver:
+            rows = batch.rows if self._feed.is_local else batch
+            own = self._feed.epochs.reader.peek().own
+            self._sizes.note(rows, own.size if own else 0)
+            for stand_in in self._sizes.stand_ins(rows):
+                is_local = self._feed.is_local
+                self._trainer.prepare(
+                    self.state, self._trainer.local_batch(stand_in) if is_local else stand_in
+                )
+        self.state, metrics, details = self._profiler.step(
+            self._trainer.detailed_step, self.state, batch
+        )
+        self._ending, self._latest = "running", StepRecord(self._feed.epochs.epoch, metrics)
+        self._feed.advance()
+        self._meter.add(self.state.step, size, metrics, details)
 
     def _do_what_is_due(self, is_last: bool) -> bool:
-        """Evaluates, logs and saves. Returns whether `on_eval` ends the run."""
-        plan, step, saver = self._plan, self.state.step, self._saver
-        evaluate = plan.eval_batches is not None and (is_last or is_due(plan.eval_every, step))
-        stop, score = False, None
-        if evaluate or is_last or is_due(plan.log_every, step):
-            stop, score = self._records.log(self.state, self._place.epoch, evaluate)
-        is_save_due = saver and (saver.is_due(step, self._feed.clock) or saver.is_best(score))
-        if stop or is_last or is_save_due:
-            self._save(score, finished=stop or is_last)
+        """Asks the hooks, evaluates, logs and saves. Returns whether a hook ends the run."""
+        plan, step, saver, latest = self._plan, self.state.step, self._saver, self._latest
+        evaluates = plan.eval_batches is not None
+        if evaluates and (is_last or is_due(plan.eval_every, step)):
+            latest.evaluation = "owed"
+        stop = self._records.ask_on_step(self.state, latest)
+        if evaluates and stop:
+            latest.evaluation = "owed"
+        if latest.evaluation:
+            stop |= self._records.evaluate(self.state, latest)
+        elif stop or is_last or is_due(plan.log_every, step):
+            self._records.log(self.state, latest)
+        self._ending = _ending(is_last, stop)
+        is_best = saver and saver.is_best(latest.score)
+        if stop or is_last or is_best or (saver and saver.is_due(step, self._feed.clock)):
+            self._save()
         return stop
 
-    def _save(self, score: float | None, finished: bool) -> None:
+    def _save(self) -> None:
         """Saves before `synchronize`, so that a run continued from here equals an unbroken one."""
         plan, feed = self._plan, self._feed
         with self._meter.pause():
             if self._saver:
-                position = _resume.Position(
-                    plan.kind,
-                    self._origin,
-                    finished,
-                    feed.is_local,
-                    self._place,
-                    feed.sizes.records,
-                    feed.opening,
+                place = data.DataPosition(
+                    plan.kind, self._origin, self._ending, feed.is_local, feed.epochs.bookmark()
                 )
-                self._saver.save(self.state, score, position.to_json(), feed.clock)
+                position = {"fit": place.to_json(), "record": self._latest.to_json()}
+                position["sizes"] = self._sizes.records
+                self._saver.save(self.state, self._latest.score, position, feed.clock)
             elif plan.check_finite:  # The loss is from before the update, so it does not tell.
                 steps.require_finite(self.state)
 
@@ -156,7 +213,7 @@ class Run:
                 return None
             try:
                 self._saver.forget_failed_write()
-                self._save(None, finished=self._is_last)
+                self._save()
                 self._saver.wait()
             except Exception as failure:
                 if type(failure) is not type(error):
@@ -172,3 +229,7 @@ class Run:
         if number == signal.SIGINT:
             raise KeyboardInterrupt(message)
         raise SystemExit(128 + number)
+
+
+def _ending(is_last: bool, is_stopped: bool) -> str:
+    return "finished" if is_last else "stopped" if is_stopped else "running"

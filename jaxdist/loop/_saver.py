@@ -17,7 +17,8 @@ class Saver:
     ) -> None:
         self._checkpoints, self._every = checkpoints, every
         self._saved: int | None = None
-        self._start, self._saved_at = start, 0.0
+        self._start: int | None = start  # It has its checkpoint, or needs none.
+        self._saved_at = 0.0
         self._sign = 1 if checkpoints.best_mode == "min" else -1
         scores = checkpoints.scores().values() if checkpoints.best else ()
         self._lowest = min((self._sign * score for score in scores), default=math.inf)
@@ -38,6 +39,10 @@ class Saver:
         self._saved, self._saved_at = state.step, clock
         if score is not None and self.is_best(score):
             self._lowest = self._sign * score
+
+    def forget_start(self) -> None:
+        """Has `save` write the step that the run began at again."""
+        self._start = None
 
     def forget_failed_write(self) -> None:
         """Waits for the disk, so that `save` tries again if the latest checkpoint is not there."""

@@ -133,6 +133,48 @@ class SystemErrorsTest(runs.TestCase):
         self.assertEqual(contents(jaxdist.Checkpoints(self.folder).resume(self.fresh)), saved[1])
 
 
+class MountsTest(runs.TestCase):
+    @parameterized.parameters(0, 2)
+    def test_a_mount_that_cannot_rename_a_folder_of_more_entries_than(self, most):
+        def rename(source, target, real=os.rename):
+            if os.path.isdir(source) and len(os.listdir(source)) > most:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE), str(source))
+            real(source, target)
+
+        self.enter_context(mock.patch.object(os, "rename", rename))
+        saved = self.save(1, 2, 3, keep=2)
+        self.assertEqual(self.listing(), ["2", "3"])
+        with (
+            mock.patch.object(_writing.Draft, "discard"),  # As if the job were killed.
+            mock.patch.object(_writing.Draft, "commit", side_effect=OSError("Lost.")),
+            self.assertRaises(OSError),
+        ):
+            self.save(4)
+        checkpoints = jaxdist.Checkpoints(self.folder)
+        self.assertEqual(contents(checkpoints.restore(self.fresh)), saved[3])
+        checkpoints.rollback(2)
+        self.assertEqual(self.listing(), ["2", "3.rolled-back"])
+        self.assertEqual(self.read_with_orbax("3.rolled-back"), saved[3])
+
+    def test_a_link_to_another_runs_checkpoint_is_pruned_and_that_run_keeps_it(self):
+        saved, other = self.save(1), self.folder
+        self.folder = other.with_name("new")
+        self.folder.mkdir()
+        (self.folder / "1").symlink_to(other / "1")
+        checkpoints = jaxdist.Checkpoints(self.folder, keep=1)
+        checkpoints.save(train(self.trainer, checkpoints.resume(self.fresh), 2))
+        self.assertEqual(self.listing(), ["2"])
+        self.assertEqual(contents(jaxdist.Checkpoints(other).restore(self.fresh)), saved[1])
+
+    def test_a_full_disk_is_named(self):
+        self.enter_context(
+            mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "Full"))
+        )
+        with self.assertRaisesRegex(OSError, f"Full: '{self.folder}/"):
+            self.save(1)
+        self.assertEmpty(self.listing())
+
+
 class KeepingTest(runs.TestCase):
     def test_what_turned_non_finite_is_not_saved(self):
         def loss(model, x, key):
@@ -179,19 +221,23 @@ class KeepingTest(runs.TestCase):
     def test_a_second_process_is_refused_until_the_first_is_killed(self):
         self.save(1)
         code = (
-            "import fcntl, sys; file = open(sys.argv[1], 'w'); fcntl.lockf(file, fcntl.LOCK_EX); "
-            "print(flush=True); input()"
+            "import os, sys; from jaxdist import _files\n"
+            "with _files.locked(sys.argv[1]):\n"
+            "    if os.fork() == 0: print(flush=True)  # A worker that outlives the job.\n"
+            "    input()"
         )
         (self.folder / "2.jaxdist-tmp-0a").mkdir()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", code, self.folder / ".lock"], **pipes) as job:
+        with subprocess.Popen([sys.executable, "-c", code, self.folder], **pipes) as job:
             job.stdout.readline()
             with self.assertRaisesRegex(BlockingIOError, "Another job is saving"):
                 self.save(2)
             self.assertEqual(jaxdist.Checkpoints(self.folder).resume(self.fresh).step, 1)
             self.assertEqual(self.listing(), [".lock", "1", "2.jaxdist-tmp-0a"])
             job.kill()
-        self.save(2)
+            job.wait()
+            self.save(2)
+            job.stdin.write(b"\n")
         self.assertEqual(self.listing(), ["1", "2"])
 
     def test_a_second_thread_is_refused(self):

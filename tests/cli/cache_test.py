@@ -46,10 +46,15 @@ class CacheTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_a_job_gives_the_same_from_the_cache(self):
         script = jobs.SCRIPTS / "same_script.py"
-        first, second = (jobs.launch(script, 1, env=self.env).succeeded() for _ in range(2))
+        first = jobs.launch(script, 1, env=self.env).succeeded()
         self.assertNotEmpty(list(self.folder.glob("*-cache")))
+        # With this, a rank that finds no entry for a program says so on stderr.
+        second = jobs.launch(
+            script, 1, env=self.env | {"JAX_EXPLAIN_CACHE_MISSES": "1"}
+        ).succeeded()
         self.assertEqual(second.reports(1), first.reports(0))
-        self.assertEqual(second.stderr, "")
+        self.assertIn("TRACING CACHE MISS", second.stderr)
+        self.assertNotRegex(second.stderr, "PERSISTENT COMPILATION CACHE MISS|Error reading")
 
 
 if __name__ == "__main__":

@@ -77,6 +77,17 @@ class AddressTest(parameterized.TestCase):
         network.confine_nccl(address="127.0.0.1")
         self.assertEqual(os.environ["NCCL_SOCKET_IFNAME"], "^docker")
 
+    def test_an_interface_in_nccls_files_stays_unless_another_is_named(self):
+        own = self.create_tempfile(content="NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME=ib0,ib1\n")
+        self.host_with(ONE_LINK, NCCL_CONF_FILE=own.full_path)
+        network.confine_nccl(address="127.0.0.1")
+        del os.environ["NCCL_CONF_FILE"]
+        with mock.patch.object(network, "_SYSTEM_NCCL_FILE", own.full_path):
+            network.confine_nccl(address="10.0.0.1")
+            self.assertNotIn("NCCL_SOCKET_IFNAME", os.environ)
+            network.confine_nccl(interface="eth0")
+        self.assertEqual(os.environ["NCCL_SOCKET_IFNAME"], "=eth0")
+
     def test_web_proxy_is_kept_away_from_the_coordinator(self):
         self.host_with(ONE_LINK, https_proxy="proxy", no_proxy="a")
         network.bypass_proxy("node0:1")

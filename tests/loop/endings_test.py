@@ -190,4 +190,7 @@ class EndingsTest(runs.TestCase):
         trainer = jaxdist.DataParallel(loss_fn, optax.apply_if_finite(optax.sgd(RATE), 3))
         state = self.fit(poisoned_at(3), trainer, steps=4, check_finite=False, logdir=self.folder)
         np.testing.assert_allclose(trainer.model(state), descend(3)[0], atol=1e-5)
-        self.assertIsNone(self.records()[0]["loss"])
+        (record,) = self.records()
+        self.assertAlmostEqual(record["loss"], np.mean(descend(3)[1]), places=4)
+        self.assertEqual(record["skipped_steps"], 1)
+        self.assertIsNotNone(record["gradient_norm"])

@@ -6,28 +6,18 @@ import gzip
 import io
 import itertools
 import json
-import struct
 from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from tensorboardX.proto import event_pb2
 
 import jaxdist
-from jaxdist.loop import _feed, _meter
+from jaxdist.data import _feed
+from jaxdist.loop import _meter
 from tests.loop import runs
 from tests.loop.runs import RATE, batch_at, descend, loss_fn
-
-
-def read_events(path):
-    """Reads TensorBoard's framing: a length and its checksum, then the data and its checksum."""
-    data = path.read_bytes()
-    while data:
-        (size,) = struct.unpack("<Q", data[:8])
-        yield event_pb2.Event.FromString(data[12 : 12 + size])
-        data = data[16 + size :]
 
 
 class FitTest(runs.TestCase):
@@ -81,7 +71,7 @@ class FitTest(runs.TestCase):
         self.assertGreater(records[0]["rows_per_second"], 0)
 
         (path,) = self.folder.glob("events.out.tfevents.*")
-        scalars = [(e.step, v) for e in read_events(path) for v in e.summary.value]
+        scalars = [(e.step, v) for e in runs.read_events(path) for v in e.summary.value]
         shown = [(step, v.simple_value) for step, v in scalars if v.tag == "loss"]
         np.testing.assert_allclose(shown, np.transpose([[4, 6, 8, 10], expected]), rtol=1e-4)
 

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
+import jaxdist
 from tests.cluster import jobs
+from tests.data import loaders
 from tests.loop import worker
 
 
@@ -17,7 +19,17 @@ class TwoProcessesTest(parameterized.TestCase):
     def setUpClass(cls):
         super().setUpClass()
         with tempfile.TemporaryDirectory() as folder:
+            counter = loaders.counter()
+
+            def alone(size, **options):
+                own = counter.local_batches(loaders.Pooled(size))
+                state = counter.init(loaders.no_visits())
+                options |= {"epochs": 3, "checkpoints": f"{folder}/dealt", "progress": False}
+                return counter.model(jaxdist.fit(counter, state, own, **options))
+
+            alone(5, steps=11)
             ending = jobs.launch(worker.__file__, folder).succeeded()
+            cls.visits = alone(3)
         cls.ranks = [ending.reports(rank) for rank in (0, 1)]
 
     @parameterized.parameters(
@@ -29,6 +41,7 @@ class TwoProcessesTest(parameterized.TestCase):
         ("loader", 21, [21], "Broken"),
         ("on_log", 3, [3], "Broken"),
         ("on_eval", 4, [4], "None"),
+        ("on_step", 3, [3], "None"),
         ("time", 3, [1, 2, 3], "None"),
         ("local nan", 3, [], "FloatingPointError: The loss is nan at step 1"),
     )
@@ -46,6 +59,13 @@ class TwoProcessesTest(parameterized.TestCase):
         first, second = (rank["group signal"] for rank in self.ranks)
         self.assertEqual(first, second)
         self.assertEqual((first["ending"], first["saved"]), ("SystemExit: 143", [first["step"]]))
+
+    def test_each_row_once_as_the_number_of_processes_changes(self):
+        np.testing.assert_allclose(self.visits, 3, atol=1e-4)
+
+    def test_checkpoints_on_another_ranks_disk_are_not_passed_over(self):
+        for rank in self.ranks:
+            self.assertRegex(rank["swapped"], "Rank 1 holds checkpoints up to step 2.* has none")
 
     def test_a_local_strategy_logs_the_loss_of_the_whole_job(self):
         self.assertEqual([rank["loss"] for rank in self.ranks], [50, 50])

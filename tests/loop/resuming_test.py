@@ -3,9 +3,6 @@
 import contextlib
 import io
 import itertools
-import json
-import random
-from unittest import mock
 
 import grain
 import jax
@@ -15,7 +12,6 @@ import pytest
 from absl.testing import parameterized
 
 import jaxdist
-from jaxdist.loop import _encoding
 from tests.loop import runs
 from tests.loop.runs import RATE, batch_at, descend
 
@@ -100,9 +96,7 @@ class ResumingTest(runs.TestCase):
         reads.clear()
         for _ in range(2):  # The second finds nothing left to do.
             self.assert_trained(self.fit(batches, epochs=3, checkpoints=self.checkpoints), 12)
-        again = (stop - 1) // 4 * 4
-        expected = [*range(again, 12), *range(8, 12)] if source == "generator" else range(stop, 12)
-        self.assertEqual(reads, list(expected))
+        self.assertEqual(reads, list(range(4 if source == "generator" else stop, 12)))
 
     @parameterized.parameters("Indexed", "StatefulLoader", "grain_pipeline")
     def test_one_loader_for_all_epochs(self, source):
@@ -149,10 +143,26 @@ class ResumingTest(runs.TestCase):
 
     def test_a_second_call_passes_over_the_same_batches_again(self):
         epoch, options = [batch_at(0), batch_at(1)], {"checkpoint_every": 2}
-        state = self.go_on(self.go_on(self.resumed(), epoch, **options), epoch, epochs=1, **options)
+        state = self.go_on(self.go_on(self.resumed(), epoch, **options), epoch, **options)
         self.assert_trained(self.go_on(state, epoch, epochs=1), [0, 1] * 3)
-        self.assert_trained(self.go_on(self.resumed(), epoch, epochs=1), [0, 1] * 3)
         self.assertCountEqual([p.name for p in self.checkpoints.directory.iterdir()], "246")
+
+    @parameterized.parameters("returned", "restored", "new")
+    def test_with_checkpoints_epochs_is_the_total_of_the_run(self, source):
+        def pick(state):
+            new = self.trainer.init(np.zeros(3, np.float32))
+            return {"returned": state, "restored": self.resumed(), "new": new}[source]
+
+        epoch = [batch_at(0), batch_at(1)]
+        state = self.go_on(self.resumed(), epoch, epochs=2)
+        self.assert_trained(state := self.go_on(pick(state), epoch, epochs=5), [0, 1] * 5)
+        if source != "new":
+            with self.assertRaisesRegex(ValueError, "all of epochs=1: .* pass epochs=6") as caught:
+                self.go_on(pick(state), epoch, epochs=1)
+            state = caught.exception.state
+        state = self.go_on(pick(state), [batch_at(7)], epochs=6)  # A stage with other data.
+        self.assert_trained(state, [0, 1] * 5 + [7])
+        self.assertEqual(self.go_on(state, epoch, epochs=1, checkpoints=None).step, 13)
 
     def test_going_back_needs_a_rollback(self):
         self.fit(steps=6, checkpoints=self.checkpoints, checkpoint_every=2)
@@ -186,20 +196,6 @@ class ResumingTest(runs.TestCase):
         with self.assertLogs("jaxdist"):
             state = self.go_on(self.resumed(), [batch_at(1), batch_at(0)], epochs=3)
         self.assert_trained(state, [0, 1, 0, 0, 1, 0])
-
-    @parameterized.parameters(False, True)
-    def test_local_batches_of_another_number_of_processes(self, restored):
-        def batches(epoch):
-            return self.trainer.local_batches(generator(range(4 * epoch, 4 * epoch + 4), reads))
-
-        reads = []
-        self.crash(batches, 6, epochs=3)
-        reads.clear()
-        state = self.resumed() if restored else self.trainer.init(np.zeros(3, np.float32))
-        twice = self.checkpoints.positions(6) * 2
-        with mock.patch.object(self.checkpoints, "positions", return_value=twice):
-            self.assert_trained(self.go_on(state, batches, epochs=3), 12)
-        self.assertEqual(reads, list(range(4, 12)))
 
     def test_the_given_state_makes_room_for_the_checkpoint(self):
         self.fit(steps=2, checkpoints=self.checkpoints)
@@ -236,11 +232,3 @@ class ResumingTest(runs.TestCase):
 
         run(steps=2, checkpoints=self.checkpoints)
         np.testing.assert_array_equal(run(checkpoints=self.checkpoints), run())
-
-    def test_a_loaders_state_survives_json(self):
-        state = {1: (b"\xff", [None, 2**70]), "tuple": random.getstate(), "x": np.float32(0.1)}
-        state["arrays"] = np.random.RandomState(0).get_state()
-        decoded = _encoding.decode(json.loads(json.dumps(_encoding.encode(state))))
-        self.assertEqual(repr(decoded), repr(state))
-        with self.assertRaisesRegex(TypeError, "holds a Random"):
-            _encoding.encode([random.Random()])

@@ -2,11 +2,13 @@
 
 import json
 import pathlib
+import struct
 
 import jax.numpy as jnp
 import numpy as np
 import optax
 from absl.testing import parameterized
+from tensorboardX.proto import event_pb2
 
 import jaxdist
 
@@ -31,6 +33,15 @@ def descend(steps):
         losses.append(np.mean(error**2))
         w = w - RATE * 2 * batch["x"].T @ error / len(error)
     return w, losses
+
+
+def read_events(path):
+    """Reads TensorBoard's framing: a length and its checksum, then the data and its checksum."""
+    data = path.read_bytes()
+    while data:
+        (size,) = struct.unpack("<Q", data[:8])
+        yield event_pb2.Event.FromString(data[12 : 12 + size])
+        data = data[16 + size :]
 
 
 class TestCase(parameterized.TestCase):

@@ -12,6 +12,7 @@ import optax
 
 import jaxdist
 from tests.cluster.jobs import report
+from tests.data import loaders
 
 ROWS = [[3, 0, 0, 1, 2], [1, 0, 2]]  # The sizes of each rank's own batches.
 
@@ -95,7 +96,21 @@ def main(root):
 
     run("own rows", epoch, epochs=2, steps=7)
     run("own rows", epoch, epochs=3)
+    run("on_step", [ones] * 9, on_step=lambda state, _: rank and state.step == 3)
     report(evaluated=float(trainer.evaluate(trainer.init(0.0), epoch(0))["loss"]))
+
+    # One process began this epoch, with batches of another size, and will end it.
+    counter = loaders.counter()
+    own = counter.local_batches(loaders.Pooled(4, rank, 2))
+    options = {"epochs": 3, "steps": 14, "progress": False}
+    folder = pathlib.Path(root, "dealt")
+    jaxdist.fit(counter, counter.init(loaders.no_visits()), own, checkpoints=folder, **options)
+
+    run("disk0", [ones] * 2)
+    try:  # The hosts, each with its own disk, have changed ranks.
+        jaxdist.fit(trainer, trainer.init(0.0), [ones], checkpoints=f"{root}/disk{1 - rank}")
+    except FileNotFoundError as error:
+        report(swapped=str(error))
 
 
 if __name__ == "__main__":

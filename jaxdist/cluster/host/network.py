@@ -1,5 +1,6 @@
 """Addresses and ports: where the coordinator listens, and how peers reach this host."""
 
+import contextlib
 import errno
 import ipaddress
 import os
@@ -12,6 +13,7 @@ import psutil
 LOOPBACK = "127.0.0.1"
 _BIND = "JAX_COORDINATOR_BIND_ADDRESS"
 _NCCL = "NCCL_SOCKET_IFNAME"
+_SYSTEM_NCCL_FILE = "/etc/nccl.conf"
 _NCCL_OURS = "JAXDIST_NCCL_DEFAULT"
 
 
@@ -189,10 +191,22 @@ def confine_nccl(*, address: str | None = None, interface: str | None = None) ->
 
     Left alone it avoids loopback even on one host, and listens on all the others.
     """
+    if not interface and _is_chosen_in_nccls_files():
+        return
     name = interface or _interfaces().get(address or "")
     # A process that began alone, and its children, may yet join a job of several hosts.
     if name and os.environ.get(_NCCL) in (None, os.environ.get(_NCCL_OURS)):
         os.environ[_NCCL] = os.environ[_NCCL_OURS] = f"={name}"
+
+
+def _is_chosen_in_nccls_files() -> bool:
+    """NCCL takes from its files only what the environment leaves open."""
+    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    for path in (own, _SYSTEM_NCCL_FILE):
+        with contextlib.suppress(OSError), open(path, errors="replace") as lines:
+            if any(line.startswith(f"{_NCCL}=") for line in lines):
+                return True
+    return False
 
 
 def bypass_proxy(coordinator: str) -> None:

@@ -13,7 +13,10 @@ from jaxdist._compat import cluster as compat
 from jaxdist.cluster.health import LOG_VARIABLE, LOST_COORDINATOR, Fault, FaultLog, checked_timeout
 from jaxdist.cluster.host import gpus, network, tuning
 from jaxdist.cluster.launch._output import write
-from jaxdist.cluster.launch._workers import Group, Worker
+from jaxdist.cluster.launch._workers import Worker, WorkerGroup
+
+if not hasattr(signal, "SIGQUIT"):
+    raise ImportError("Windows is not supported by `jaxdist launch`. Run one process, or use WSL.")
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -115,7 +118,7 @@ def _attempt(
     descriptor, path = tempfile.mkstemp(prefix="jaxdist-faults-")
     os.close(descriptor)
     log = FaultLog(pathlib.Path(path))
-    with Group(log.path) as group:
+    with WorkerGroup(log.path) as group:
         _start(group, command, config, {LOG_VARIABLE: path, "JAXDIST_RESTART": str(restart)})
         outcome, farewell = _see_out(group, log, signals, config.grace)
     if not group.flush(until=lambda: _ending(signals) is not None):
@@ -133,7 +136,7 @@ def _ending(signals: list[int]) -> int | None:
 
 
 def _see_out(
-    group: Group, log: FaultLog, signals: list[int], grace: float
+    group: WorkerGroup, log: FaultLog, signals: list[int], grace: float
 ) -> tuple[Fault | int, str | None]:
     """Returns how the workers ended, and what to say if that was by a signal."""
     if failed := _supervise(group, log, signals):
@@ -156,7 +159,7 @@ def _see_out(
 
 
 def _start(
-    group: Group, command: Sequence[str], config: LaunchConfig, extra: dict[str, str]
+    group: WorkerGroup, command: Sequence[str], config: LaunchConfig, extra: dict[str, str]
 ) -> None:
     coordinator = config.coordinator or network.join_address(network.LOOPBACK, network.free_port())
     shared = {"PYTHONUNBUFFERED": "1", **os.environ, **extra}
@@ -185,7 +188,7 @@ def _start(
         group.start(rank, command, env, cores)
 
 
-def _supervise(group: Group, log: FaultLog, signals: list[int]) -> Worker | None:
+def _supervise(group: WorkerGroup, log: FaultLog, signals: list[int]) -> Worker | None:
     """Returns the first worker to fail, or None if all succeed or a signal ends the job."""
     running = list(group.workers)
     while running:
@@ -209,13 +212,13 @@ def _supervise(group: Group, log: FaultLog, signals: list[int]) -> Worker | None
     return None
 
 
-def _wait(group: Group, seconds: float, until: Callable[[], bool] = bool) -> None:
+def _wait(group: WorkerGroup, seconds: float, until: Callable[[], bool] = bool) -> None:
     deadline = time.monotonic() + seconds
     while group.running() and time.monotonic() < deadline and not until():
         time.sleep(_POLL_SECONDS)
 
 
-def _diagnose(failed: Worker, group: Group, log: FaultLog) -> Fault:
+def _diagnose(failed: Worker, group: WorkerGroup, log: FaultLog) -> Fault:
     """Returns the first cause, of which the end of `failed` may be just an effect."""
     errors = {worker.rank: worker.stderr.recent(5) for worker in group.workers}
     if absent := compat.absent_ranks("".join(errors.values())):

@@ -23,7 +23,7 @@ class Worker(NamedTuple):
     stderr: Relay
 
 
-class Group:
+class WorkerGroup:
     """A process group that ends, grandchildren included, with the block or with this process.
 
     Args:
@@ -40,7 +40,7 @@ class Group:
             process_group=0,
         )
 
-    def __enter__(self) -> "Group":
+    def __enter__(self) -> "WorkerGroup":
         return self
 
     def start(
