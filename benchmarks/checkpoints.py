@@ -5,9 +5,11 @@
 
 The state is Adam's, sharded over the processes. "Blocks" is how much longer a save and the step
 after it take than a step alone, since on a CPU that step copies what is still being written.
+Each library's earlier checkpoint is removed before its turn, outside the timing.
 """
 
 import gc
+import os
 import pathlib
 import re
 import shutil
@@ -55,7 +57,8 @@ def _peak_rise(fn) -> int:
 
 def _trainer() -> jaxdist.DataParallel:
     def loss_fn(model, x, key):
-        return x * sum(w.sum() for w in model)
+        # Moments that are all alike would compress to nothing, which no real ones do.
+        return x * sum((w**2).sum() for w in model)
 
     return jaxdist.DataParallel(loss_fn, optax.adam(1e-3), shard_optimizer=True)
 
@@ -90,8 +93,10 @@ def large_state(folder: pathlib.Path) -> None:
         times = {name: [] for name in contenders}
         for _ in range(_ROUNDS.value):
             for name, (save, wait) in contenders.items():
-                if name == "Orbax" and jax.process_index() == 0:
-                    shutil.rmtree(folder / "plain", ignore_errors=True)
+                if jax.process_index() == 0:
+                    for earlier in [folder / "plain", *(folder / "ours").glob("[0-9]*")]:
+                        shutil.rmtree(earlier, ignore_errors=True)
+                    os.sync()
                 alone, call, after, rest = map(_seconds, (step, save, step, wait))
                 times[name].append((call, call + after - alone, call + after + rest))
     for name, rounds in times.items():

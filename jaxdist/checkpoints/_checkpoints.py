@@ -14,10 +14,20 @@ from typing import Any, Literal, Self, TypeVar
 import jax
 
 from jaxdist import cluster, steps
-from jaxdist.checkpoints import _directory, _keeping, _lock, _manifest, _model, _reading, _writing
+from jaxdist.checkpoints import (
+    _directory,
+    _keeping,
+    _loading,
+    _lock,
+    _manifest,
+    _model,
+    _reading,
+    _writing,
+)
 from jaxdist.checkpoints._chunks import DamagedError
 from jaxdist.checkpoints._directory import Draft, Saved
 from jaxdist.checkpoints._manifest import Score
+from jaxdist.checkpoints._spares import Lender
 from jaxdist.checkpoints._stores import resolve, store_of
 from jaxdist.checkpoints._writing import on_first
 from jaxdist.steps import HostState, TrainState
@@ -139,6 +149,7 @@ class Checkpoints:
         facts = {
             "step": state.step,
             "per_replica": sorted(steps.per_replica_names(state)),
+            "frozen": sorted(steps.frozen_names(state)),
             "score": score._asdict() if score else None,
         }
         with contextlib.ExitStack() as held:
@@ -191,12 +202,14 @@ class Checkpoints:
 
         Args:
             like: The kind of model to return. It may be abstract, as `nnx.eval_shape` gives it.
-                Its arrays' shardings are kept, and each process reads only its own shards.
+                Its arrays' shardings are kept, and each process reads only its own shards. It
+                may leave out frozen weights.
                 Without it, the result is a dict of NumPy arrays under their dotted names.
             step: As for `restore`.
         """
-        build = _model.by_name if like is None else functools.partial(_model.shaped, like)
-        return self._load(step, build)
+        if like is not None:
+            return self._load(step, functools.partial(_model.shaped, like), _model.lender(like))
+        return self._load(step, _model.by_name, Lender(lambda _: True), Lender(lambda _: False))
 
     def positions(self, step: int) -> list[Any]:
         """Returns the `position` that each process passed to `save`, by `jax.process_index()`."""
@@ -290,31 +303,19 @@ class Checkpoints:
                 f"Expected a TrainState, not a {type(state).__name__}. Pass `trainer.init(model)`, "
                 "or call `model` for the weights alone."
             )
-        return self._load(step, functools.partial(_reading.state_like, state))
+        return self._load(
+            step, functools.partial(_reading.state_like, state), _reading.lender(state)
+        )
 
-    def _load(self, step: Step, build: Callable[[_reading.StoredArrays], _T]) -> _T:
+    def _load(
+        self, step: Step, build: Callable[[_reading.StoredArrays], _T], *lenders: Lender
+    ) -> _T:
         self.wait()
-        problems: dict[Saved, str] = {}
-
-        def choose() -> Saved | None:  # It lists anew, since a running job may have moved on.
-            return next((entry for entry in self._candidates(step) if entry not in problems), None)
-
-        while chosen := on_first("choosing a checkpoint", choose):
-            entry = Saved(*chosen)
-            folder = self.directory / entry.name
-            try:
-                result = _reading.load(folder, build)
-            except DamagedError as error:
-                self._damaged[entry] = error.array
-                problems[entry] = f"{folder} is damaged: {error}."
-                continue
-            except ValueError as error:
-                raise ValueError(f"Cannot restore {folder}. {error}") from None
-            for problem in problems.values() if jax.process_index() == 0 else ():
-                _logger.warning("%s Restoring step %d instead.", problem, entry.step)
-            return result
+        candidates = functools.partial(self._candidates, step)
         advice = "To start afresh, move them away." if step is None else "Restore another step."
-        raise FileNotFoundError(" ".join(["No checkpoint is intact.", *problems.values(), advice]))
+        return _loading.first_intact(
+            self.directory, candidates, build, lenders, self._damaged, advice
+        )
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         return _lock.held(

@@ -65,8 +65,10 @@ def _surplus(earlier: Collection[Saved], new: Saved, keep: int | None) -> list[S
 
 
 def _is_ours_and_whole(directory: epath.Path, entry: Saved) -> bool:
+    """A run can restore frozen weights from its own, so their damage condemns no checkpoint."""
+    folder = directory / entry.name
     try:
-        _manifest.opened(directory / entry.name)
+        _manifest.opened(folder, unchecked=set(_manifest.read(folder).frozen(folder)))
     except DamagedError as error:
         set_aside_damaged(directory, entry, error)
         return False

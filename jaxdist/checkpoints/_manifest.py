@@ -5,12 +5,20 @@ import functools
 import hashlib
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from etils import epath
 
-from jaxdist.checkpoints._chunks import DamagedError, StoredArray, in_threads, read_file, write_file
+from jaxdist.checkpoints._chunks import (
+    HEADER,
+    DamagedError,
+    StoredArray,
+    in_threads,
+    read_file,
+    write_file,
+)
+from jaxdist.checkpoints._stores import store_of
 
 FORMAT = 2
 _METADATA = "_CHECKPOINT_METADATA"  # Orbax's JSON file, which holds the manifest.
@@ -51,6 +59,17 @@ class CheckpointManifest:
     @property
     def score(self) -> Score | None:
         return Score(**fields) if (fields := self.contents.get("score")) else None
+
+    def frozen(self, folder: epath.Path) -> list[str]:
+        """Returns the arrays that were not trained. Without a list, those that share a file."""
+        if "frozen" in self.contents or self.format == 1:
+            return self.contents.get("frozen", [])
+        is_linked = store_of(folder).is_linked
+        return [
+            name
+            for name, array in self.arrays.items()
+            if any(is_linked(folder / array.key / file) for file in array.files if file != HEADER)
+        ]
 
 
 def keys_for(names: Sequence[str]) -> list[str]:
@@ -122,13 +141,14 @@ def read(folder: epath.Path) -> CheckpointManifest:
     return manifest
 
 
-def opened(folder: epath.Path) -> CheckpointManifest:
+def opened(folder: epath.Path, unchecked: Collection[str] = ()) -> CheckpointManifest:
     """Like `read`, and also checks all that it can without reading the arrays' values."""
     manifest = read(folder)
     if manifest.format > 1:
         for name, checksum in manifest.contents["files"].items():
             read_file(folder / name, checksum, "Orbax's list of arrays")
-        in_threads(functools.partial(a.check_files, folder) for a in manifest.arrays.values())
+        arrays = (array for name, array in manifest.arrays.items() if name not in unchecked)
+        in_threads(functools.partial(array.check_files, folder) for array in arrays)
     return manifest
 
 

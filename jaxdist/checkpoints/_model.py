@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxdist import _names, placement, steps
 from jaxdist.checkpoints._reading import StoredArrays
+from jaxdist.checkpoints._spares import Lender
 from jaxdist.steps import MODEL
 
 
@@ -25,9 +26,24 @@ def shaped(like: Any, source: StoredArrays) -> Any:
     return skeleton.merge({n: _placed(source, MODEL + n, leaf) for n, leaf in leaves.items()})
 
 
+def lender(like: Any) -> Lender:
+    """Offers the arrays of a model that is not abstract."""
+    leaves = {MODEL + name: leaf for name, leaf in _names.split(like)[1].items()}
+
+    def whole(name: str) -> np.ndarray | None:
+        if isinstance(leaf := leaves[name], jax.ShapeDtypeStruct):
+            return None
+        mesh: Any = getattr(getattr(leaf, "sharding", None), "mesh", None)
+        values = placement.fetch(placement.raw(leaf), mesh)
+        return values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+
+    return Lender(leaves.__contains__, whole)
+
+
 def _require_fit(leaves: Mapping[str, Any], source: StoredArrays) -> None:
     stored, stacked = steps.under(MODEL, source.arrays), set(source.per_replica)
-    problems = [f"{name!r} is not in this model" for name in stored if name not in leaves]
+    known = leaves.keys() | steps.under(MODEL, dict.fromkeys(source.facts["frozen"]))
+    problems = [f"{name!r} is not in this model" for name in stored if name not in known]
     for name, leaf in leaves.items():
         raw = jax.eval_shape(jax.random.key_data, leaf) if placement.is_key(leaf) else leaf
         wanted = f"{jax.dtypes.canonicalize_dtype(raw.dtype)}{list(raw.shape)}"

@@ -15,6 +15,7 @@ from jaxdist import cluster, placement, steps
 from jaxdist.checkpoints import _chunks, _format_1, _manifest
 from jaxdist.checkpoints._chunks import DamagedError
 from jaxdist.checkpoints._manifest import CheckpointManifest
+from jaxdist.checkpoints._spares import Lender, Spares
 from jaxdist.checkpoints._writing import on_first
 
 _T = TypeVar("_T")
@@ -27,14 +28,19 @@ class StoredArrays(NamedTuple):
     Attributes:
         arrays: For each name, something with the array's `shape` and `dtype`.
         read: Fills the requests, or raises DamagedError.
-        per_replica: The arrays whose first axis is the replica.
+        facts: The rest of the manifest.
         format: The checkpoint's format. Under format 1, `arrays` holds the NumPy arrays themselves.
     """
 
     arrays: Mapping[str, Any]
     read: Callable[[Sequence[steps.Request]], None]
-    per_replica: Sequence[str]
+    facts: Mapping[str, Any]
     format: int
+
+    @property
+    def per_replica(self) -> Sequence[str]:
+        """The arrays whose first axis is the replica."""
+        return self.facts["per_replica"]
 
     def whole(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         found = {name: np.empty(self.arrays[name].shape, self.arrays[name].dtype) for name in names}
@@ -50,17 +56,35 @@ def _on_disk(folder: epath.Path, manifest: CheckpointManifest) -> StoredArrays:
             for file, corner in manifest.arrays[name].chunks(box)
         )
 
-    return StoredArrays(manifest.arrays, read, manifest.contents["per_replica"], manifest.format)
+    return StoredArrays(manifest.arrays, read, _facts(folder, manifest), manifest.format)
 
 
 def _in_memory(
-    arrays: Mapping[str, np.ndarray], per_replica: Sequence[str], version: int
+    arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any], version: int
 ) -> StoredArrays:
     def read(requests: Sequence[steps.Request]) -> None:
         for name, box, out in requests:
             out[...] = arrays[name][box]
 
-    return StoredArrays(arrays, read, per_replica, version)
+    return StoredArrays(arrays, read, facts, version)
+
+
+def _facts(folder: epath.Path, manifest: CheckpointManifest) -> dict[str, Any]:
+    facts = {
+        name: x for name, x in manifest.contents.items() if name not in ("arrays", "positions")
+    }
+    return {**facts, "frozen": manifest.frozen(folder)}
+
+
+def _with_spares(source: StoredArrays, spares: Spares) -> StoredArrays:
+    lent = {name: values for name, values in spares.items() if values is not None}
+
+    def read(requests: Sequence[steps.Request]) -> None:
+        source.read([request for request in requests if request.name not in lent])
+        _in_memory(lent, {}, source.format).read([r for r in requests if r.name in lent])
+
+    arrays = {name: x for name, x in source.arrays.items() if name in lent or name not in spares}
+    return source._replace(arrays=arrays, read=read)
 
 
 def find_damage(folder: epath.Path, array: str | None) -> str | None:
@@ -77,12 +101,13 @@ def find_damage(folder: epath.Path, array: str | None) -> str | None:
     return None
 
 
-def load(folder: epath.Path, build: Callable[[StoredArrays], _T]) -> _T:
+def load(folder: epath.Path, build: Callable[[StoredArrays], _T], spares: Spares) -> _T:
     """Returns `build(source)`. Every process calls it.
 
     Args:
         folder: The checkpoint, as this process would find it.
         build: Makes the result from the checkpoint's arrays. It reads equally often everywhere.
+        spares: What stands in for damaged arrays.
 
     Raises:
         DamagedError: On every process, if process 0 finds the damage on two readings.
@@ -92,7 +117,7 @@ def load(folder: epath.Path, build: Callable[[StoredArrays], _T]) -> _T:
     def open_own() -> str | None:
         nonlocal manifest
         if jax.process_index() == 0:
-            manifest = _manifest.opened(folder)
+            manifest = _manifest.opened(folder, unchecked=spares)
         else:
             with contextlib.suppress(DamagedError, OSError, ValueError):
                 manifest = _manifest.read(folder)
@@ -102,17 +127,19 @@ def load(folder: epath.Path, build: Callable[[StoredArrays], _T]) -> _T:
     if not digests[0]:
         return build(_of_format_1(folder, manifest))
     if len(set(digests)) > 1:
-        return build(_relayed(folder, manifest))
+        return build(_with_spares(_relayed(folder, manifest), spares))
     results = []
-    _checked(folder, lambda: results.append(build(_on_disk(folder, manifest))))
+    _checked(
+        folder, lambda: results.append(build(_with_spares(_on_disk(folder, manifest), spares)))
+    )
     return results[0]
 
 
 def _of_format_1(folder: epath.Path, manifest: Any) -> StoredArrays:
     arrays: dict[str, np.ndarray] = {}
     _checked_on_first(folder, lambda: arrays.update(_format_1.read(folder, manifest)))
-    per_replica = on_first("the manifest", lambda: manifest.contents["per_replica"])
-    return _in_memory(placement.broadcast(arrays), per_replica, version=1)
+    facts = on_first("the manifest", lambda: _facts(folder, manifest))
+    return _in_memory(placement.broadcast(arrays), facts, version=1)
 
 
 def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
@@ -120,9 +147,9 @@ def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
 
     def describe() -> tuple[Any, Any]:
         shapes = {name: (a.shape, a.dtype.name) for name, a in manifest.arrays.items()}
-        return shapes, manifest.contents["per_replica"]
+        return shapes, _facts(folder, manifest)
 
-    shapes, per_replica = on_first("the manifest", describe)
+    shapes, facts = on_first("the manifest", describe)
     specs = {
         n: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for n, (shape, dtype) in shapes.items()
     }
@@ -130,7 +157,7 @@ def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
     def send(names: Sequence[str]) -> StoredArrays:
         arrays: dict[str, np.ndarray] = {}
         _checked_on_first(folder, lambda: arrays.update(_on_disk(folder, manifest).whole(names)))
-        return _in_memory(placement.broadcast(arrays), per_replica, _manifest.FORMAT)
+        return _in_memory(placement.broadcast(arrays), facts, _manifest.FORMAT)
 
     def read(requests: Sequence[steps.Request]) -> None:
         own = sorted({request.name for request in requests})
@@ -138,7 +165,7 @@ def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
         for names in _in_groups(wanted, specs):
             send(names).read([request for request in requests if request.name in names])
 
-    return StoredArrays(specs, read, per_replica, _manifest.FORMAT)
+    return StoredArrays(specs, read, facts, _manifest.FORMAT)
 
 
 def _in_groups(names: Sequence[str], specs: Mapping[str, Any]) -> Iterator[list[str]]:
@@ -182,8 +209,18 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
     return [result for result, _ in outcomes]
 
 
+def lender(template: steps.TrainState) -> Lender:
+    def whole(name: str) -> np.ndarray | None:
+        if jax.tree.leaves(template)[0].is_deleted():
+            return None
+        array = steps.to_named(template).get(name)
+        return None if array is None else placement.fetch(array, template._layout.mesh)
+
+    return Lender(lambda _: True, whole)
+
+
 def state_like(template: steps.TrainState, source: StoredArrays) -> steps.HostState:
     if source.format == 1:
         arrays = steps.upgraded(template, source.arrays)
-        source = _in_memory(arrays, source.per_replica, source.format)
+        source = _in_memory(arrays, source.facts, source.format)
     return steps.from_parts(template, source.arrays, source.read)

@@ -85,14 +85,13 @@ class Records:
 
     def log(self, state: TrainState, latest: StepRecord) -> None:
         """Writes the record of the steps since the last one, if there were any."""
-        if means := self._take_means():
-            latest.means = means
+        if self.take_means(latest):
             with self._meter.pause():
                 self._hand_out(state, latest, scores=None)
 
     def evaluate(self, state: TrainState, latest: StepRecord) -> bool:
         """Returns whether `on_eval` ends the run. Only an evaluation that is owed is recorded."""
-        latest.means = self._take_means() or latest.means
+        self.take_means(latest)
         with self._meter.pause():
             stop = self._hand_out(state, latest, self._scores(state))
         latest.evaluation = "done"
@@ -100,13 +99,15 @@ class Records:
             latest.stopped_by = "on_eval" if stop else None
         return stop
 
-    def _take_means(self) -> dict[str, float]:
+    def take_means(self, latest: StepRecord) -> bool:
+        """Moves the means since the last record to `latest`. Returns whether there were any."""
         means = self._meter.take_means()
         if means and (tokens := self._plan.tokens_per_row):
             means["tokens_per_second"] = tokens * means["rows_per_second"]
         if "step" in means:
             means["train/step"] = means.pop("step")
-        return means
+        latest.means = means or latest.means
+        return bool(means)
 
     def _scores(self, state: TrainState) -> dict[str, float]:
         found: dict[str, float] = {}

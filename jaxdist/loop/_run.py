@@ -192,6 +192,8 @@ class Run:
     def _save(self) -> None:
         """Saves before `synchronize`, so that a run continued from here equals an unbroken one."""
         plan, feed = self._plan, self._feed
+        if self._latest.evaluation == "owed":  # The run that makes up for it also logs these.
+            self._records.take_means(self._latest)
         with self._meter.pause():
             if self._saver:
                 place = data.DataPosition(

@@ -71,6 +71,38 @@ class DamageTest(runs.TestCase):
             jaxdist.Checkpoints(self.folder).resume(self.fresh)
 
 
+class FrozenDamageTest(runs.TestCase):
+    """Checkpoints share a frozen weight's files, so the damage is in all of them."""
+
+    @parameterized.product(is_cut=(False, True), options=({}, {"shard_weights": True}))
+    def test_it_costs_no_trained_weight(self, is_cut, options):
+        trainer = runs.new_trainer(replicas=3, trainable=lambda name: name == "w", **options)
+        model = {**runs.new_model(), "base": np.arange(70001.0)}
+        checkpoints, state = jaxdist.Checkpoints(self.folder), trainer.init(model)
+        for step in (1, 2):
+            checkpoints.save(state := train(trainer, state, step))
+        file = max((self.folder / "1" / "model" / "base").glob("[0-9]"))
+        file.write_bytes(b"cut") if is_cut else flip_a_bit(file)
+        trained = trainer.model(state)["w"]
+
+        with self.assertLogs("jaxdist") as logs:
+            self.assertEqual(contents(checkpoints.restore(trainer.init(model))), contents(state))
+            np.testing.assert_array_equal(checkpoints.model(model)["base"], model["base"])
+            self.assertEqual(list(checkpoints.model()), ["w"])
+            for like in (None, runs.new_model()):
+                np.testing.assert_array_equal(checkpoints.model(like)["w"], trained)
+        self.assertRegex(logs.output[0], f"2/model/base/{file.name}.* comes from the given model")
+        with self.assertRaisesRegex(FileNotFoundError, "2/model/base/.*original frozen") as caught:
+            checkpoints.restore(trainer.init({**model, "base": model["base"] + 1}))
+        self.assertNotIn("afresh", str(caught.exception))
+
+        for step in (3, 4):
+            checkpoints.save(state := train(trainer, state, step))
+        self.assertEqual(self.listing(), ["2", "3", "4"])
+        self.assertEqual(self.read_with_orbax(4)["model/w"], contents(state)["model/w"])
+        np.testing.assert_array_equal(checkpoints.model()["base"], model["base"])
+
+
 class SystemErrorsTest(runs.TestCase):
     @parameterized.product(
         file=("_CHECKPOINT_METADATA", ".zarray", "0.0"), code=(errno.EIO, errno.EACCES, None)
