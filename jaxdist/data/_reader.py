@@ -126,9 +126,10 @@ class BatchReader:
 
     def jump(self, mark: Mark, first: Fingerprint | None) -> Fingerprint | None:
         """Restores the loader's position. Returns what follows, or None if the loader refuses."""
-        self._has_jumped, self._known_first = True, first
+        self._has_jumped = True
         with _unless_refused():
             self._move(mark.position, mark.batches, mark.rows)
+            self._known_first = first
             return self.next_batches(len(mark.following.digests))
         return None
 
@@ -136,14 +137,14 @@ class BatchReader:
         """Undoes `jump`. The pass is expected to have one of these beginnings."""
         if not self._has_jumped:
             return
-        self._has_jumped, self._known_first = False, None
+        self._has_jumped = False
         # A new iterator may draw a new order, and a used loader's `_start` may be where it ended.
         for position in (None, self._start):
             with _unless_refused():
                 self._move(position, 0, 0)
                 if any(self.begins_like(first) for first in beginnings):
                     return
-        if self._ahead and self._ahead[0].batches:
+        if self._count[0] > len(self._ahead):
             raise ValueError(
                 "The loader's stored state does not lead to the batches that came next, and it "
                 "cannot be started again. Pass a function that makes it anew, or a plain generator."
@@ -184,7 +185,7 @@ class BatchReader:
 
     def _move(self, position: Any, batches: int, rows: int) -> None:
         self._cursor.seek(position)
-        self._count = (batches, rows)
+        self._count, self._known_first = (batches, rows), None
         for readings in (self._ahead, self._behind, self._first):
             readings.clear()
 
@@ -215,6 +216,8 @@ class BatchReader:
         reading = self._take_in(batch, position)
         if self._intake.keeps_places and batches == len(self._first) < _CHECKED:
             self._first.append(reading.whole)
+            if len(self._first) == _CHECKED:  # They may be large, and on the devices.
+                self._known_first, self._first = self.first, []
         self._count = (batches + 1, rows + size_of(reading.whole))
         return reading
 
