@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Iterator
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# How mounts of object stores refuse to rename a folder. gcsfuse says EMFILE.
+NO_FOLDER_RENAME = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EPERM)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The two kinds of place that hold checkpoints: local folders, and object stores."""
 
 import contextlib
-import errno
 import os
 import pathlib
 import re
@@ -16,8 +15,6 @@ from jaxdist import _files
 
 _SCHEMES = ("gs://", "s3://", "az://")
 _LEAST_LINKED_BYTES = 4096  # Linking less saves no block of the disk.
-# How mounts of object stores refuse to rename a folder. gcsfuse says EMFILE.
-_NO_RENAME = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EPERM, errno.EINVAL)
 
 
 class ObjectStore:
@@ -97,7 +94,7 @@ class LocalFolders:
         try:
             os.rename(folder, target)
         except OSError as error:
-            if error.errno not in _NO_RENAME:
+            if error.errno not in _files.NO_FOLDER_RENAME:
                 raise
             return False
         # After a power cut, the removal of older checkpoints must not be all that is left.
