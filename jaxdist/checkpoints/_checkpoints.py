@@ -1,5 +1,6 @@
 """`Checkpoints`: which checkpoint to read, and who waits for the disk."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -13,7 +14,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import jax
 
-from jaxdist import cluster, steps
+from jaxdist import cluster, states
 from jaxdist.checkpoints import (
     _directory,
     _keeping,
@@ -22,6 +23,8 @@ from jaxdist.checkpoints import (
     _manifest,
     _model,
     _reading,
+    _restoring,
+    _settings,
     _writing,
 )
 from jaxdist.checkpoints._chunks import DamagedError
@@ -30,7 +33,7 @@ from jaxdist.checkpoints._manifest import Score
 from jaxdist.checkpoints._spares import Lender
 from jaxdist.checkpoints._stores import resolve, store_of
 from jaxdist.checkpoints._writing import on_first
-from jaxdist.steps import HostState, TrainState
+from jaxdist.states import HostState, TrainState
 
 _T = TypeVar("_T")
 Step = int | Literal["best"] | None
@@ -56,6 +59,9 @@ class Checkpoints:
         best: The name of a metric, such as `"eval/loss"`. The checkpoint with its best value is
             kept too, and `step="best"` reads it.
         best_mode: Whether the best value is the `"min"` or the `"max"`.
+        partial: Whether to restore what fits, after the model or the optimizer has changed:
+            weights by name and shape, and their optimizer state wherever it now lies in a chain.
+            The rest comes from the state that is passed in, and a warning lists it.
 
     Examples:
         >>> import jaxdist, numpy as np, optax, tempfile
@@ -74,6 +80,7 @@ class Checkpoints:
         *,
         best: str | None = None,
         best_mode: Literal["min", "max"] = "min",
+        partial: bool = False,
     ) -> None:
         if keep is not None and keep < 1:
             raise ValueError(f"keep is {keep}. Keep at least 1 checkpoint, or pass None for all.")
@@ -82,7 +89,7 @@ class Checkpoints:
         if best_mode not in ("min", "max"):
             raise ValueError(f"best_mode is {best_mode!r}. Pass 'min' or 'max'.")
         self.directory = resolve(directory)
-        self.keep, self.best, self.best_mode = keep, best, best_mode
+        self.keep, self.best, self.best_mode, self.partial = keep, best, best_mode, partial
         self._blocks: list[contextlib.ExitStack] = []  # What each open `with` block holds.
         self._is_held = False
         self._pending: concurrent.futures.Future[None] | None = None
@@ -91,7 +98,8 @@ class Checkpoints:
 
     def __repr__(self) -> str:
         best = f", best={self.best!r}, best_mode={self.best_mode!r}" if self.best else ""
-        return f"Checkpoints({str(self.directory)!r}, keep={self.keep}{best})"
+        partial = ", partial=True" * self.partial
+        return f"Checkpoints({str(self.directory)!r}, keep={self.keep}{best}{partial})"
 
     def __enter__(self) -> Self:
         self._blocks.append(contextlib.ExitStack())
@@ -141,22 +149,24 @@ class Checkpoints:
             ValueError: If the processes have taken their steps on different global batches.
             OSError: If an earlier save, or outside a `with` block this one, could not be written.
         """
-        steps.live_buffers(state)
-        cluster.require_same("the checkpoint to save", steps.history(state))
+        states.live_buffers(state)
+        cluster.require_same("the checkpoint to save", states.history(state))
         self.wait()
-        steps.require_finite(state, f"It is not saved, and {self.directory} is unchanged.")
+        states.require_finite(state, f"It is not saved, and {self.directory} is unchanged.")
         score = self._score(metrics)
         facts = {
             "step": state.step,
-            "per_replica": sorted(steps.per_replica_names(state)),
-            "frozen": sorted(steps.frozen_names(state)),
+            "per_replica": sorted(states.per_replica_names(state)),
+            "frozen": sorted(states.frozen_names(state)),
+            "sizes": states.padded_sizes(state),
+            "optimizer": _settings.arithmetic(state._layout),
             "score": score._asdict() if score else None,
         }
         with contextlib.ExitStack() as held:
             draft, earlier = self._begin(state.step, held)
             only_first = not _writing.is_shared(draft)
-            parts = steps.to_parts(state, only_first=only_first)
-            snapshot = _writing.Snapshot(parts, steps.frozen_names(state), earlier, facts, position)
+            parts = states.to_parts(state, only_first=only_first)
+            snapshot = _writing.Snapshot(parts, states.frozen_names(state), earlier, facts, position)
             if only_first:
                 _writing.write_gathered(draft, snapshot, state)
             self._pending = done = concurrent.futures.Future[None]()
@@ -171,7 +181,8 @@ class Checkpoints:
 
         Args:
             state: A state of the same model, optimizer and strategy, such as `trainer.init` gives.
-                It says where the arrays go.
+                It says where the arrays go, and gives the constants of `optax.inject_hyperparams`.
+                A warning says if its seed, frozen weights or optimizer are not the checkpoint's.
             step: Restore this step and no other, or the `"best"`.
             donate: Whether to free `state` once the checkpoint has been read, so that the devices
                 never hold both. Otherwise it stays usable.
@@ -208,7 +219,7 @@ class Checkpoints:
             step: As for `restore`.
         """
         if like is not None:
-            return self._load(step, functools.partial(_model.shaped, like), _model.lender(like))
+            return self._load(step, functools.partial(_model.shaped, like, self.partial), _model.lender(like))
         return self._load(step, _model.by_name, Lender(lambda _: True), Lender(lambda _: False))
 
     def positions(self, step: int) -> list[Any]:
@@ -303,9 +314,12 @@ class Checkpoints:
                 f"Expected a TrainState, not a {type(state).__name__}. Pass `trainer.init(model)`, "
                 "or call `model` for the weights alone."
             )
-        return self._load(
-            step, functools.partial(_reading.state_like, state), _reading.lender(state)
-        )
+        build = functools.partial(_restoring.state_like, state, self.partial)
+        restored = self._load(step, build, _restoring.lender(state))
+        everyone = cluster.gather("what differs from the checkpoint", restored.differences)
+        for note in restored.notes + _settings.of_values(dict(collections.ChainMap(*everyone))):
+            _loading.warn(note)
+        return restored.state
 
     def _load(
         self, step: Step, build: Callable[[_reading.StoredArrays], _T], *lenders: Lender

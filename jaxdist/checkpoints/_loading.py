@@ -65,7 +65,7 @@ def first_intact(
             except ValueError as error:
                 raise ValueError(f"Cannot restore {folder}. {error}") from None
             for problem in problems.values():
-                _warn(f"{problem} Restoring step {entry.step} instead.")
+                warn(f"{problem} Restoring step {entry.step} instead.")
             return result
     raise FileNotFoundError(" ".join(["No checkpoint is intact.", *problems.values(), advice]))
 
@@ -82,10 +82,10 @@ def _load(folder: epath.Path, build: Callable[[_reading.StoredArrays], _T], lend
         result = _reading.load(folder, build, spares)
         remedy = "is left out" if spares[error.array] is None else "comes from the given model"
         others = f", like {len(names) - 1} more" if names[1:] else ""
-        _warn(f"In {folder}, {error}. That frozen weight {remedy}{others}.")
+        warn(f"In {folder}, {error}. That frozen weight {remedy}{others}.")
         return result
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     if jax.process_index() == 0:
         _logger.warning("%s", message)

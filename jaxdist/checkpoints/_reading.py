@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from jaxdist import cluster, placement, steps
+from jaxdist import cluster, placement, states
 from jaxdist.checkpoints import _chunks, _format_1, _manifest
 from jaxdist.checkpoints._chunks import DamagedError
 from jaxdist.checkpoints._manifest import CheckpointManifest
-from jaxdist.checkpoints._spares import Lender, Spares
+from jaxdist.checkpoints._spares import Spares
 from jaxdist.checkpoints._writing import on_first
 
 _T = TypeVar("_T")
@@ -33,7 +33,7 @@ class StoredArrays(NamedTuple):
     """
 
     arrays: Mapping[str, Any]
-    read: Callable[[Sequence[steps.Request]], None]
+    read: Callable[[Sequence[states.Request]], None]
     facts: Mapping[str, Any]
     format: int
 
@@ -44,26 +44,26 @@ class StoredArrays(NamedTuple):
 
     def whole(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         found = {name: np.empty(self.arrays[name].shape, self.arrays[name].dtype) for name in names}
-        self.read([steps.Request(n, steps.whole_box(a.shape), a) for n, a in found.items()])
+        self.read([states.Request(n, states.whole_box(a.shape), a) for n, a in found.items()])
         return found
 
 
 def _on_disk(folder: epath.Path, manifest: CheckpointManifest) -> StoredArrays:
-    def read(requests: Sequence[steps.Request]) -> None:
+    def read(requests: Sequence[states.Request]) -> None:
         _chunks.in_threads(
             functools.partial(manifest.arrays[name].read_chunk, folder, file, corner, box, out)
-            for name, box, out in requests
+            for name, box, out, _ in requests
             for file, corner in manifest.arrays[name].chunks(box)
         )
 
     return StoredArrays(manifest.arrays, read, _facts(folder, manifest), manifest.format)
 
 
-def _in_memory(
+def in_memory(
     arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any], version: int
 ) -> StoredArrays:
-    def read(requests: Sequence[steps.Request]) -> None:
-        for name, box, out in requests:
+    def read(requests: Sequence[states.Request]) -> None:
+        for name, box, out, _ in requests:
             out[...] = arrays[name][box]
 
     return StoredArrays(arrays, read, facts, version)
@@ -73,15 +73,17 @@ def _facts(folder: epath.Path, manifest: CheckpointManifest) -> dict[str, Any]:
     facts = {
         name: x for name, x in manifest.contents.items() if name not in ("arrays", "positions")
     }
-    return {**facts, "frozen": manifest.frozen(folder)}
+    place = next(iter(manifest.contents.get("positions", ())), None)
+    place = place.get("fit") if isinstance(place, dict) and "sizes" not in facts else None
+    return {**facts, "frozen": manifest.frozen(folder), "first_position": place}
 
 
 def _with_spares(source: StoredArrays, spares: Spares) -> StoredArrays:
     lent = {name: values for name, values in spares.items() if values is not None}
 
-    def read(requests: Sequence[steps.Request]) -> None:
+    def read(requests: Sequence[states.Request]) -> None:
         source.read([request for request in requests if request.name not in lent])
-        _in_memory(lent, {}, source.format).read([r for r in requests if r.name in lent])
+        in_memory(lent, {}, source.format).read([r for r in requests if r.name in lent])
 
     arrays = {name: x for name, x in source.arrays.items() if name in lent or name not in spares}
     return source._replace(arrays=arrays, read=read)
@@ -139,7 +141,7 @@ def _of_format_1(folder: epath.Path, manifest: Any) -> StoredArrays:
     arrays: dict[str, np.ndarray] = {}
     _checked_on_first(folder, lambda: arrays.update(_format_1.read(folder, manifest)))
     facts = on_first("the manifest", lambda: _facts(folder, manifest))
-    return _in_memory(placement.broadcast(arrays), facts, version=1)
+    return in_memory(placement.broadcast(arrays), facts, version=1)
 
 
 def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
@@ -157,9 +159,9 @@ def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
     def send(names: Sequence[str]) -> StoredArrays:
         arrays: dict[str, np.ndarray] = {}
         _checked_on_first(folder, lambda: arrays.update(_on_disk(folder, manifest).whole(names)))
-        return _in_memory(placement.broadcast(arrays), facts, _manifest.FORMAT)
+        return in_memory(placement.broadcast(arrays), facts, _manifest.FORMAT)
 
-    def read(requests: Sequence[steps.Request]) -> None:
+    def read(requests: Sequence[states.Request]) -> None:
         own = sorted({request.name for request in requests})
         wanted = sorted(set().union(*cluster.gather("the arrays to read", own)))
         for names in _in_groups(wanted, specs):
@@ -209,18 +211,3 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
     return [result for result, _ in outcomes]
 
 
-def lender(template: steps.TrainState) -> Lender:
-    def whole(name: str) -> np.ndarray | None:
-        if jax.tree.leaves(template)[0].is_deleted():
-            return None
-        array = steps.to_named(template).get(name)
-        return None if array is None else placement.fetch(array, template._layout.mesh)
-
-    return Lender(lambda _: True, whole)
-
-
-def state_like(template: steps.TrainState, source: StoredArrays) -> steps.HostState:
-    if source.format == 1:
-        arrays = steps.upgraded(template, source.arrays)
-        source = _in_memory(arrays, source.facts, source.format)
-    return steps.from_parts(template, source.arrays, source.read)

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxdist import placement
-from jaxdist.placement import Rows
+from jaxdist.data._batch import Batch
+from jaxdist.data._shapes import map_rows
 
 END = "end"  # The digest of what follows the last batch.
 _HEAD_ROWS = 8
@@ -29,7 +30,7 @@ class Fingerprint(NamedTuple):
     head: list[list[int]]
 
     @classmethod
-    def of(cls, batches: Sequence[Rows | None], has_ended: bool = False) -> "Fingerprint":
+    def of(cls, batches: Sequence[Batch | None], has_ended: bool = False) -> "Fingerprint":
         head: list[list[int]] = []
         for batch in batches:
             if batch and len(head) < _HEAD_ROWS:
@@ -57,13 +58,13 @@ class Fingerprint(NamedTuple):
         return sum(a == b for a, b in zip(own, theirs, strict=False))
 
 
-def size_of(batch: Rows | None) -> int:
-    return (batch.size or 0) if batch else 0
+def size_of(batch: Batch | None) -> int:
+    return batch.size if batch and batch.shapes.form.has_rows else 0
 
 
-def _row_checksums(batch: Rows, most: int) -> list[list[int]]:
+def _row_checksums(batch: Batch, most: int) -> list[list[int]]:
     arrays: list[Any] = []
-    placement.map_rows(arrays.append, batch.batch)
+    map_rows(arrays.append, batch.batch)
     own = [x for x in map(placement.raw, arrays) if getattr(x, "is_fully_addressable", True)]
     heads = [np.asarray(jax.device_get(array))[:most] for array in own]
     return [[zlib.crc32(row.tobytes()) for row in rows] for rows in zip(*heads, strict=True)]

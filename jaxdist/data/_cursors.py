@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxdist.data import _encoding
-from jaxdist.placement import LocalBatches
+from jaxdist.data._local_batch import LocalBatches
 
 _logger = logging.getLogger("jaxdist")
 # How loaders offer their position: Grain's way, and that of torchdata and Hugging Face datasets.

@@ -1,5 +1,6 @@
 """One process's passes over its batches, and the quickest sound way back to a bookmark."""
 
+import copy
 import functools
 import logging
 from typing import Any
@@ -41,6 +42,12 @@ class Epochs:
         if self._ended and here.first is None:
             return self._ended
         return here._replace(opening=self._opening or here.first)
+
+    def snapshot(self) -> "Epochs":
+        """Returns a copy whose `bookmark` stays this one."""
+        frozen = copy.copy(self)
+        frozen.reader = self.reader.snapshot()
+        return frozen
 
     def recognise(self, bookmark: Bookmark) -> bool:
         """Opens the bookmark's pass, and returns whether it has the batches that it had."""

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 
 from jaxdist import cluster
-from jaxdist.data._bookmark import size_of
 from jaxdist.data._epochs import Epochs
 from jaxdist.data._reader import Intake, Reading
 
@@ -83,7 +82,7 @@ class Feed:
 
     def _exchange_reports(self, count: int) -> None:
         readings = [self.epochs.reader.peek(index) for index in range(count)]
-        reports = [_Holding(r.kind, size_of(r.own) if r.own else -1) for r in readings]
+        reports = [_Holding(r.kind, r.own.size if r.own else -1) for r in readings]
         now = time.monotonic() - self._started
         if jax.process_count() == 1:
             self._reports.extend([report] for report in reports)
@@ -114,7 +113,7 @@ def _raise_failure(reading: Reading) -> None:
 def _raise_difference(reading: Reading, epoch: int | None) -> NoReturn:
     found = "a local batch" if reading.is_batch else "missing (the batches have ended)"
     if reading.kind == "global":
-        found = f"{size_of(reading.value)} rows with checksum {reading.value.digest}"
+        found = f"{reading.value.size} rows with checksum {reading.value.digest}"
     label = f"batch {reading.batches}" + ("" if epoch is None else f" of epoch {epoch}")
     try:
         cluster.require_same("the batches of fit", {label: found})

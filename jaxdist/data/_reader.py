@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -9,10 +10,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from jaxdist import placement
 from jaxdist.data._bookmark import Bookmark, Fingerprint, Mark, size_of
 from jaxdist.data._cursors import Cursor, IndexedCursor, is_function, open_cursor, unwrapped
-from jaxdist.placement import LocalBatch, LocalBatches, Rows, count_rows
+from jaxdist.data._batch import Batch
+from jaxdist.data._local_batch import LocalBatch, LocalBatches
+from jaxdist.data._shapes import count_rows, map_rows
 
 # So many batches must come back as they were. One may by chance, as from a small shuffle buffer.
 _CHECKED = 3
@@ -28,7 +30,7 @@ class Intake(NamedTuple):
         keeps_places: Whether bookmarks will be asked for.
     """
 
-    check: Callable[[Any], Rows]
+    check: Callable[[Any], Batch]
     local: Callable[[Any], LocalBatch]
     interruptible: Callable[[Callable[[], Any]], Any]
     keeps_places: bool
@@ -48,7 +50,7 @@ class Reading:
     batches: int
     rows: int
     position: Any = None
-    whole: Rows | None = None
+    whole: Batch | None = None
     value: Any = None
     cut: int = 0
 
@@ -57,7 +59,7 @@ class Reading:
         return self.kind in ("global", "local")
 
     @property
-    def own(self) -> Rows | None:
+    def own(self) -> Batch | None:
         return self.value.own if self.kind == "local" else self.value if self.is_batch else None
 
 
@@ -69,7 +71,7 @@ class BatchReader:
         self._ahead: collections.deque[Reading] = collections.deque()
         self._behind: collections.deque[Reading] = collections.deque(maxlen=_CHECKED)
         self._count = (0, 0)  # The batches and rows that the cursor has passed.
-        self._first: list[Rows | None] = []
+        self._first: list[Batch | None] = []
         self._known_first: Fingerprint | None = None
         self._has_jumped = False
         self._start: Any = None  # The cursor's position before it has read.
@@ -113,6 +115,13 @@ class BatchReader:
         if self._ahead:
             batches, rows = self._ahead[0].batches, self._ahead[0].rows + self._ahead[0].cut
         return Bookmark(epoch, batches, rows, first=self.first, mark=self._mark())
+
+    def snapshot(self) -> "BatchReader":
+        """Returns a reader whose `bookmark` stays this one. It is cheaper than the bookmark."""
+        frozen = copy.copy(self)
+        frozen._ahead = collections.deque(itertools.islice(self._ahead, _CHECKED))
+        frozen._behind, frozen._first = self._behind.copy(), self._first.copy()
+        return frozen
 
     def begins_like(self, first: Fingerprint | None) -> bool:
         """Compares the next batches with `first`, and reads no further than a difference."""
@@ -179,7 +188,7 @@ class BatchReader:
 
     def _cut(self, count: int) -> None:
         if count > 0 and (reading := self._ahead[0]).whole:
-            rest = placement.map_rows(lambda array: array[count:], reading.whole.batch)
+            rest = map_rows(lambda array: array[count:], reading.whole.batch)
             take_in = self._intake.local if reading.kind == "local" else self._intake.check
             self._ahead[0] = dataclasses.replace(reading, value=take_in(rest), cut=count)
 

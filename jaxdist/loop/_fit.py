@@ -10,7 +10,7 @@ from jaxdist.checkpoints import Checkpoints
 from jaxdist.loop import _logs
 from jaxdist.loop._plan import Plan
 from jaxdist.loop._run import Run
-from jaxdist.steps import TrainState, live_buffers
+from jaxdist.states import TrainState, live_buffers
 from jaxdist.training import DataParallel
 
 _EvalSet = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -77,7 +77,8 @@ def fit(
         check_finite: Pass False if the optimizer skips bad steps, as `optax.apply_if_finite` does.
 
     Raises:
-        FloatingPointError: If the loss or a weight stops being finite. That state is not saved.
+        FloatingPointError: If a loss or a gradient is not finite. That step changes nothing, and
+            its batch is `error.batch`. A state that the optimizer has spoilt is not saved.
         KeyboardInterrupt: On Ctrl-C, after all processes have saved at one step.
         SystemExit: Likewise, with status 143 on SIGTERM and 129 on SIGHUP.
         ValueError: If the newest checkpoint is beyond `steps`, if `state` was restored from an

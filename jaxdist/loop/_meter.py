@@ -6,13 +6,13 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jax
 
 from jaxdist import cluster
 from jaxdist.placement import numbers
-from jaxdist.steps import NON_FINITE_ADVICE, Details
+from jaxdist.steps import Details
 
 _T = TypeVar("_T")
 Readings = dict[str, tuple[float, float]]  # One step's metrics, each with its weight.
@@ -20,7 +20,26 @@ Readings = dict[str, tuple[float, float]]  # One step's metrics, each with its w
 # Metrics are read this many steps late, so the devices always have work queued. A fixed lag, unlike
 # polling, makes all ranks find a NaN at the same step.
 _LAG = 4
-_MOST_UNSHARED = 100  # Steps whose metrics a process keeps to itself under a local strategy.
+_MOST_UNSHARED = 32  # Steps whose metrics a process keeps to itself under a local strategy.
+
+
+class HaltedError(Exception):
+    """The guard has kept a step, and all that were queued behind it, from changing the state.
+
+    Attributes:
+        before: What was passed to `Meter.add` with that step.
+    """
+
+    def __init__(self, message: str, before: Any, loss_scale: float | None) -> None:
+        super().__init__(message)
+        self.before, self.loss_scale = before, loss_scale
+
+
+class _Queued(NamedTuple):
+    step: int
+    metrics: Mapping[str, Any]
+    details: Details
+    before: Any
 
 
 class _Mark(NamedTuple):
@@ -30,10 +49,10 @@ class _Mark(NamedTuple):
 
 
 class Meter:
-    """Checks each step's loss, shows it, and averages the metrics between log records.
+    """Finds a step that has halted, shows the loss, and averages the metrics between records.
 
     Args:
-        check_finite: Whether a loss that is not finite raises.
+        check_finite: If False, steps that are not finite are counted, and left out of the means.
         are_local: Whether a step's metrics cover only this process's rows.
         show: Called with each step's number and loss, and the rows per second.
     """
@@ -42,8 +61,8 @@ class Meter:
         self, check_finite: bool, are_local: bool, show: Callable[[int, float, float], None] | None
     ) -> None:
         self._check_finite, self._are_local, self._show = check_finite, are_local, show
-        self._unread: collections.deque[tuple[int, Mapping[str, Any], Any]] = collections.deque()
-        self._unshared: list[tuple[int, Readings]] = []
+        self._unread: collections.deque[_Queued] = collections.deque()
+        self._unshared: list[tuple[_Queued, Readings]] = []
         self._values: dict[str, list[float]] = {}  # The sum and the count, since the last record.
         self._learning_rate: float | None = None
         self._overflows = self._skipped = 0  # Since the last record.
@@ -51,11 +70,13 @@ class Meter:
         self._recorded = _Mark()
         self._compiled: _Mark | None = None  # After the first step.
         self._loader_is_slow = False
-        self._failure: str | None = None
         self._timer = concurrent.futures.ThreadPoolExecutor(1, "jaxdist_timer")
 
-    def add(self, step: int, rows: int, metrics: Mapping[str, jax.Array], details: Details) -> None:
-        self._unread.append((step, metrics, details))
+    def add(
+        self, step: int, rows: int, metrics: Mapping[str, jax.Array], details: Details, before: Any
+    ) -> None:
+        """Like all methods that check, it raises HaltedError, once, and on every process."""
+        self._unread.append(_Queued(step, metrics, details, before))
         self._rows += rows
         self._compiled = self._compiled or self._now()
         self._read(leave=_LAG)
@@ -64,7 +85,7 @@ class Meter:
 
     def loading(self, load: Callable[[], _T]) -> _T:
         """Returns `load()`, and counts the part of its time in which the devices had no work."""
-        loss = self._unread[-1][1]["loss"] if self._unread else None
+        loss = self._unread[-1].metrics["loss"] if self._unread else None
         start, finish = time.perf_counter(), None
         if loss is not None and self._loader_is_slow and not loss.is_ready():
             finish = self._timer.submit(_time_when_ready, loss)
@@ -109,35 +130,42 @@ class Meter:
 
     def _read(self, leave: int = 0) -> None:
         while len(self._unread) > leave:
-            step, metrics, details = self._unread.popleft()
+            step, metrics, details, _ = queued = self._unread.popleft()
             readings = _readings(metrics, details)
             loss, _ = readings["loss"]
             self._overflows += details.overflowed
-            self._unshared.append((step, readings))
+            self._unshared.append((queued, readings))
             self._learning_rate = details.learning_rate
-            if self._show:
+            if self._show and not details.halted:
                 speed = self._speed_since(self._compiled or self._recorded)
                 self._show(step, loss, speed or self._speed_since(self._recorded))
 
     def _count(self) -> None:
         """Adds each step that has a weight to the means, with its value over the whole job."""
-        own, self._unshared = self._unshared, []
+        unshared, self._unshared = self._unshared, []
+        own = [(queued.details.halted, readings) for queued, readings in unshared]
         everyone = cluster.gather("metrics", own) if self._are_local and own else [own]
-        for same_step in zip(*everyone, strict=True):
-            step, values = same_step[0][0], _over_processes([own for _, own in same_step])
+        for (queued, _), *same_step in zip(unshared, *everyone, strict=True):
+            values = _over_processes([readings for _, readings in same_step])
             loss, norm = (values[name] or 0.0 for name in ("loss", "gradient_norm"))
-            if self._check_finite and not math.isfinite(loss):
-                self._failure = self._failure or f"The loss is {loss} at step {step}."
+            if any(has_halted for has_halted, _ in same_step):
+                self._halt(queued, loss)
             # The caller has said that the optimizer skips such a step.
             is_skipped = not (self._check_finite or math.isfinite(loss + norm))
             self._skipped += is_skipped
+            if not math.isfinite(norm):  # An optimizer may clean it, as `optax.zero_nans` does.
+                values["gradient_norm"] = None
             for name, value in values.items():
                 sums = self._values.setdefault(name, [0.0, 0])
                 if value is not None and not is_skipped:
                     sums[:] = sums[0] + value, sums[1] + 1
-        if self._failure:
-            jax.block_until_ready([m for _, m, _ in self._unread])  # Peers need this rank there.
-            raise FloatingPointError(f"{self._failure} {NON_FINITE_ADVICE}")
+
+    def _halt(self, queued: _Queued, loss: float) -> NoReturn:
+        jax.block_until_ready([later.metrics for later in self._unread])  # Peers need this rank.
+        self._unread.clear()
+        found = "The gradient is not finite" if math.isfinite(loss) else f"The loss is {loss}"
+        message = f"{found} at step {queued.step}."
+        raise HaltedError(message, queued.before, queued.details.loss_scale)
 
     def _now(self) -> _Mark:
         return _Mark(self._rows, time.perf_counter() - self._origin, self._waited)

@@ -14,7 +14,7 @@ from jaxdist.loop import _logs
 from jaxdist.loop._meter import Meter
 from jaxdist.loop._plan import Plan
 from jaxdist.placement import numbers
-from jaxdist.steps import TrainState
+from jaxdist.states import TrainState
 from jaxdist.training import DataParallel
 
 

@@ -3,21 +3,21 @@
 import contextlib
 import logging
 import signal
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 
-from jaxdist import cluster, data, steps
+from jaxdist import cluster, data, states
 from jaxdist.checkpoints import RunStart, start_run
 from jaxdist.loop import _logs
-from jaxdist.loop._meter import Meter
+from jaxdist.loop._fault import BeforeStep, described
+from jaxdist.loop._meter import HaltedError, Meter
 from jaxdist.loop._plan import Plan, is_due
 from jaxdist.loop._profile import Profiler
 from jaxdist.loop._records import Records, StepRecord
 from jaxdist.loop._saver import Saver
-from jaxdist.loop._sizes import Sizes
-from jaxdist.steps import TrainState
-from jaxdist.training import DataParallel
+from jaxdist.states import TrainState
+from jaxdist.training import DataParallel, GuardedSteps
 
 _logger = logging.getLogger("jaxdist")
 _RESCUE_SECONDS = 5.0  # How long a process with an error waits for the others to have one too.
@@ -34,7 +34,7 @@ class Run:
     def __init__(self, trainer: DataParallel, state: TrainState) -> None:
         self.state, self._trainer = state, trainer
         self._speaks = jax.process_index() == 0
-        self._given = state.step
+        self._given, self._guarded = state.step, GuardedSteps(trainer)
         self._ending = "running"  # As in `DataPosition`.
         self._latest = StepRecord()  # Of the step that made `state`.
 
@@ -51,7 +51,7 @@ class Run:
                 raise
             self._open(stack)
             try:
-                self._take_steps()
+                self._take_finite_steps()
                 if self._saver:
                     self._saver.wait()
             except cluster.SecondKeyboardInterrupt:
@@ -77,11 +77,8 @@ class Run:
             self._saver = Saver(checkpoints, plan.checkpoint_every, self.state.step)
         step, self._origin = self.state.step, self._given
         self._stored = data.stored_positions(start.positions)
-        self._sizes = Sizes()
         if self._stored:
             self._latest = StepRecord.from_json(start.positions[0].get("record"))
-            own = start.positions[jax.process_index() % len(start.positions)]
-            self._sizes = Sizes(own.get("sizes") or own["fit"].get("sizes"))
         keeps_places = checkpoints is not None
         intake = data.Intake(
             trainer.checked, trainer.local_batch, self._stop.interruptible, keeps_places
@@ -99,6 +96,15 @@ class Run:
         self._meter = Meter(plan.check_finite, are_local, show)
         self._records = Records(self._trainer, plan, self._meter, step, stack)
         self._profiler = stack.enter_context(Profiler(plan.profile, plan.logdir))
+
+    def _take_finite_steps(self) -> None:
+        try:
+            self._take_steps()
+        except HaltedError as halt:
+            self._go_back(halt)
+            states.require_finite(self.state)  # The optimizer may have spoilt it a step earlier.
+            self._save()  # Before the search for the cause, which may take long.
+            raise described(self._trainer, self.state, halt) from None
 
     def _take_steps(self) -> None:
         has_more = self._load()
@@ -154,21 +160,21 @@ class Run:
 
     def _step(self) -> None:
         batch, size = self._feed.peek()
-        if self._saver:
-            rows = batch.rows if self._feed.is_local else batch
-            own = self._feed.epochs.reader.peek().own
-            self._sizes.note(rows, own.size if own else 0)
-            for stand_in in self._sizes.stand_ins(rows):
-                is_local = self._feed.is_local
-                self._trainer.prepare(
-                    self.state, self._trainer.local_batch(stand_in) if is_local else stand_in
-                )
-        self.state, metrics, details = self._profiler.step(
-            self._trainer.detailed_step, self.state, batch
-        )
-        self._ending, self._latest = "running", StepRecord(self._feed.epochs.epoch, metrics)
-        self._feed.advance()
-        self._meter.add(self.state.step, size, metrics, details)
+        feed = self._feed
+        take = self._guarded.step if self._plan.check_finite else self._trainer.detailed_step
+        before = BeforeStep(self.state, batch, self._latest, self._saver and feed.epochs.snapshot())
+        self.state, metrics, details = self._profiler.step(take, self.state, batch)
+        self._ending, self._latest = "running", StepRecord(feed.epochs.epoch, metrics)
+        feed.advance()
+        self._meter.add(self.state.step, size, metrics, details, before)
+
+    def _go_back(self, halt: HaltedError) -> None:
+        """Returns to where the run stood before the step that halted."""
+        before: BeforeStep = halt.before
+        self.state = self._guarded.state_at_fault(before.state, self.state)
+        if self.state.step == before.state.step:
+            self._latest, self._feed.epochs = before.record, before.epochs or self._feed.epochs
+        self._ending = "running"
 
     def _do_what_is_due(self, is_last: bool) -> bool:
         """Asks the hooks, evaluates, logs and saves. Returns whether a hook ends the run."""
@@ -176,6 +182,8 @@ class Run:
         evaluates = plan.eval_batches is not None
         if evaluates and (is_last or is_due(plan.eval_every, step)):
             latest.evaluation = "owed"
+        if plan.check_finite and (plan.on_step or _has_synced(self._trainer.strategy, step)):
+            self._meter.check()
         stop = self._records.ask_on_step(self.state, latest)
         if evaluates and stop:
             latest.evaluation = "owed"
@@ -200,20 +208,23 @@ class Run:
                     plan.kind, self._origin, self._ending, feed.is_local, feed.epochs.bookmark()
                 )
                 position = {"fit": place.to_json(), "record": self._latest.to_json()}
-                position["sizes"] = self._sizes.records
                 self._saver.save(self.state, self._latest.score, position, feed.clock)
             elif plan.check_finite:  # The loss is from before the update, so it does not tell.
-                steps.require_finite(self.state)
+                states.require_finite(self.state)
 
     def _rescue(self, error: BaseException) -> signal.Signals | None:
         """Saves after an error, if all processes are at one step. Returns any signal that came."""
         if self._saver is None:
+            if not (self._trainer.strategy.local and jax.process_count() > 1):
+                with contextlib.suppress(Exception):  # It must not hide the first error.
+                    self._settle(error)
             return self._stop.answer() if jax.process_count() == 1 else None
         with cluster.keeping_the_blame():
             if not cluster.all_arrive("the end of fit", self.state.step, _RESCUE_SECONDS):
                 error.add_note("Nothing was saved for this error: not all processes had stopped.")
                 return None
             try:
+                self._settle(error)
                 self._saver.forget_failed_write()
                 self._save()
                 self._saver.wait()
@@ -223,6 +234,14 @@ class Run:
                 return None
             return self._stop.answer()
 
+    def _settle(self, error: BaseException) -> None:
+        """A step that is still unread may have halted, and then the later ones do not count."""
+        try:
+            self._meter.check()
+        except HaltedError as halt:
+            self._go_back(halt)
+            error.add_note(f"Before this error: {halt}")
+
     def _leave(self, number: signal.Signals) -> NoReturn:
         fate = "Its checkpoint is saved." if self._saver else "There are no checkpoints to save."
         message = f"Stopped by {number.name} at step {self.state.step}. {fate}"
@@ -231,6 +250,12 @@ class Run:
         if number == signal.SIGINT:
             raise KeyboardInterrupt(message)
         raise SystemExit(128 + number)
+
+
+def _has_synced(strategy: Any, step: int) -> bool:
+    """Under a local strategy, only then must the others hear of a replica that has halted."""
+    period, warmup = getattr(strategy, "period", 1), getattr(strategy, "warmup_steps", 0)
+    return strategy.local and (step <= warmup or (step - warmup) % period == 0)
 
 
 def _ending(is_last: bool, is_stopped: bool) -> str:

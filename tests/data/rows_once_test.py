@@ -58,13 +58,13 @@ class TestCase(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.folder = pathlib.Path(self.create_tempdir())
-        self.trained, step = [], self.trainer.detailed_step
+        self.trained, step = [], self.trainer._step
 
-        def noting(state, batch):
+        def noting(state, batch, guard):
             self.trained += getattr(batch, "own", batch).batch["id"].tolist()
-            return step(state, batch)
+            return step(state, batch, guard)
 
-        self.enter_context(mock.patch.object(self.trainer, "detailed_step", noting))
+        self.enter_context(mock.patch.object(self.trainer, "_step", noting))
 
     def fit(self, batches, restored=False, **options):
         state = self.trainer.init(loaders.no_visits())
