@@ -166,7 +166,9 @@ class Checkpoints:
             draft, earlier = self._begin(state.step, held)
             only_first = not _writing.is_shared(draft)
             parts = states.to_parts(state, only_first=only_first)
-            snapshot = _writing.Snapshot(parts, states.frozen_names(state), earlier, facts, position)
+            snapshot = _writing.Snapshot(
+                parts, states.frozen_names(state), earlier, facts, position
+            )
             if only_first:
                 _writing.write_gathered(draft, snapshot, state)
             self._pending = done = concurrent.futures.Future[None]()
@@ -219,7 +221,9 @@ class Checkpoints:
             step: As for `restore`.
         """
         if like is not None:
-            return self._load(step, functools.partial(_model.shaped, like, self.partial), _model.lender(like))
+            return self._load(
+                step, functools.partial(_model.shaped, like, self.partial), _model.lender(like)
+            )
         return self._load(step, _model.by_name, Lender(lambda _: True), Lender(lambda _: False))
 
     def positions(self, step: int) -> list[Any]:

@@ -35,7 +35,9 @@ def leaves(specs: Mapping[str, Any], weights: Iterable[str]) -> list[StateLeaf]:
         cuts = (i for i in range(len(parts)) if is_slot and ".".join(parts[i:]) in spellings)
         cut = next(cuts, len(parts))
         weight = spellings.get(".".join(parts[cut:]))
-        found.append(StateLeaf(name, tuple(parts[:cut]), weight, parts[-1] == "count" and not is_float))
+        found.append(
+            StateLeaf(name, tuple(parts[:cut]), weight, parts[-1] == "count" and not is_float)
+        )
     return sorted(found, key=lambda leaf: [part.zfill(9) for part in leaf.path])
 
 
@@ -77,7 +79,8 @@ def counts(
         sources = [old_counts[at] for at in sorted(nodes) if at in old_counts]
         if len({values[source.name] for source in sources}) > 1:
             raise _ambiguous(sources, [count])
-        found |= {count.name: values[source.name] for source in sources}
+        if sources:
+            found[count.name] = values[sources[0].name]
 
     same, olds, news = _in_order(_alone(old), _alone(new))
     left = {values[leaf.name] for leaf in olds} | ({step} if len(news) > len(olds) else set())

@@ -10,10 +10,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxdist import _names, placement, states
 from jaxdist.checkpoints import _partial
+from jaxdist.checkpoints._labels import MODEL, under
 from jaxdist.checkpoints._loading import warn
 from jaxdist.checkpoints._reading import StoredArrays
 from jaxdist.checkpoints._spares import Lender
-from jaxdist.checkpoints._labels import MODEL, under
 
 
 def by_name(source: StoredArrays) -> dict[str, np.ndarray]:
@@ -31,7 +31,10 @@ def shaped(like: Any, partial: bool, source: StoredArrays) -> Any:
     else:
         _require_fit(specs, source)
         kept = list(specs)
-    found = {name: _placed(source, MODEL + name, leaves[name]) for name in under(MODEL, dict.fromkeys(kept))}
+    found = {
+        name: _placed(source, MODEL + name, leaves[name])
+        for name in under(MODEL, dict.fromkeys(kept))
+    }
     stored = (MODEL + name for name in under(MODEL, source.arrays))
     origins = _partial.Origins({label: label for label in kept}, {}, {})
     for note in _partial.changes(specs, list(stored), origins) if partial else ():
@@ -44,7 +47,9 @@ def _stored_form(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(raw.shape, jax.dtypes.canonicalize_dtype(raw.dtype))
 
 
-def _require_the_rest(kept: Collection[str], leaves: Mapping[str, Any], source: StoredArrays) -> None:
+def _require_the_rest(
+    kept: Collection[str], leaves: Mapping[str, Any], source: StoredArrays
+) -> None:
     _partial.require_some_weight(kept, source)
     abstract = (name for name, leaf in leaves.items() if isinstance(leaf, jax.ShapeDtypeStruct))
     if lacking := [name for name in abstract if MODEL + name not in kept]:
@@ -85,8 +90,7 @@ def _require_fit(specs: Mapping[str, Any], source: StoredArrays) -> None:
         more = f" (and {len(problems) - 5} more)" if len(problems) > 5 else ""
         raise ValueError(
             f"The stored weights do not fit this model: {'; '.join(problems[:5])}{more}. Pass the "
-            "model that was trained, or no model to get the weights by name. "
-            + _partial.ADVICE
+            "model that was trained, or no model to get the weights by name. " + _partial.ADVICE
         )
 
 

@@ -48,7 +48,9 @@ def find_origins(layout: Layout, source: StoredArrays) -> Origins:
     require_some_weight(kept, source)
 
     def sides(prefix: str) -> list[list[_matching.StateLeaf]]:
-        return [_matching.leaves(under(prefix, x), under(MODEL, x)) for x in (source.arrays, wanted)]
+        return [
+            _matching.leaves(under(prefix, x), under(MODEL, x)) for x in (source.arrays, wanted)
+        ]
 
     def continued(prefix: str, pairs: Mapping[str, str], new: Iterable[Any]) -> dict[str, str]:
         return {
@@ -70,7 +72,9 @@ def find_origins(layout: Layout, source: StoredArrays) -> Origins:
     kept |= {STRATEGY + name: STRATEGY + name for name in same}
 
     copies = {OPTIMIZER + name: weight for name, weight in _copies_of_weights(layout).items()}
-    copies |= {STRATEGY + x.name: x.weight for x in own if x.weight and x.path[-1] in _STRATEGYS_COPIES}
+    copies |= {
+        STRATEGY + x.name: x.weight for x in own if x.weight and x.path[-1] in _STRATEGYS_COPIES
+    }
     copied = {n: MODEL + w for n, w in copies.items() if n not in kept and MODEL + w in kept}
     return Origins(kept, copied, {OPTIMIZER + name: count for name, count in counts.items()})
 
@@ -113,7 +117,7 @@ def changes(wanted: Iterable[str], stored: Iterable[str], origins: Origins) -> l
 
 
 def _by_field(labels: Iterable[str]) -> str:
-    fields = collections.defaultdict(list)
+    fields: dict[str, list[str]] = collections.defaultdict(list)
     for field, _, name in (label.partition("/") for label in sorted(labels)):
         fields[field] += [name] * bool(name)
     named = (f"{field} {listed(names)}" if names else field for field, names in fields.items())

@@ -209,5 +209,3 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
                 "intact, so check the file system and try again."
             )
     return [result for result, _ in outcomes]
-
-

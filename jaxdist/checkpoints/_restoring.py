@@ -16,7 +16,6 @@ from jaxdist.checkpoints._upgrade import padded_sizes, upgraded
 from jaxdist.states import HostState, Layout, Placement, Request, TrainState
 
 
-
 class Restored(NamedTuple):
     """A state in host memory, and how it differs from what the caller's code states.
 
@@ -61,7 +60,9 @@ def state_like(template: TrainState, partial: bool, source: StoredArrays) -> Res
                 differences[name] = "", ""
 
     try:
-        state = states.from_parts(template, specs, read, padded_sizes(source.facts, layout.mesh.size))
+        state = states.from_parts(
+            template, specs, read, padded_sizes(source.facts, layout.mesh.size)
+        )
     except ValueError as error:
         raise ValueError(f"{error} {_partial.ADVICE}") from None
     return Restored(state, notes, differences)
@@ -109,7 +110,11 @@ def _fill(requests: Sequence[Request], source: StoredArrays, origins: Origins) -
             continue
         shape, dtype = source.arrays[origin].shape, source.arrays[origin].dtype
         if (len(shape), dtype) != (len(box), out.dtype):
-            box = (slice(0, shape[0]), *box) if len(shape) > len(box) else box[len(box) - len(shape) :]
+            box = (
+                (slice(0, shape[0]), *box)
+                if len(shape) > len(box)
+                else box[len(box) - len(shape) :]
+            )
             converted.append((out, out := np.empty([s.stop - s.start for s in box], dtype)))
         asked.append(Request(origin, box, out))
     source.read(asked)

@@ -20,7 +20,7 @@ _MOST_CONSTANT = 16  # Numbers in a constant of the optimizer that counts as a s
 
 
 def arithmetic(layout: Layout) -> dict[str, str]:
-    """Identifies the operations and constants of the optimizer's step, as these versions trace it."""
+    """Identifies the optimizer's operations and constants, as these versions trace them."""
     if (update := layout.update) not in _digests:
         operations = collections.Counter(
             (eqn.primitive.name, *(str(np.asarray(x.val)) for x in eqn.invars if hasattr(x, "val")))

@@ -4,10 +4,10 @@ from jaxdist.data._batch import Batch, checksum_fact
 from jaxdist.data._cursors import is_function, require_batches, unwrapped
 from jaxdist.data._epochs import Epochs
 from jaxdist.data._feed import PATIENCE, Feed
-from jaxdist.data._reader import Intake
-from jaxdist.data._resume import DataPosition, find_place, stored_positions
 from jaxdist.data._local_batch import LocalBatch, LocalBatches
 from jaxdist.data._prefetch import prefetch
+from jaxdist.data._reader import Intake
+from jaxdist.data._resume import DataPosition, find_place, stored_positions
 from jaxdist.data._shapes import (
     BatchShapes,
     Form,
@@ -21,9 +21,14 @@ from jaxdist.data._shapes import (
 )
 
 __all__ = [
+    "PATIENCE",
     "Batch",
     "BatchShapes",
+    "DataPosition",
+    "Epochs",
+    "Feed",
     "Form",
+    "Intake",
     "LocalBatch",
     "LocalBatches",
     "RowSplit",
@@ -31,18 +36,13 @@ __all__ = [
     "batch_specs",
     "checksum_fact",
     "count_rows",
-    "map_rows",
-    "prefetch",
-    "row_marks",
-    "unsplit",
-    "PATIENCE",
-    "DataPosition",
-    "Epochs",
-    "Feed",
-    "Intake",
     "find_place",
     "is_function",
+    "map_rows",
+    "prefetch",
     "require_batches",
+    "row_marks",
     "stored_positions",
+    "unsplit",
     "unwrapped",
 ]

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
+from jaxdist.data._batch import Batch
 from jaxdist.data._bookmark import Bookmark, Fingerprint, Mark, size_of
 from jaxdist.data._cursors import Cursor, IndexedCursor, is_function, open_cursor, unwrapped
-from jaxdist.data._batch import Batch
 from jaxdist.data._local_batch import LocalBatch, LocalBatches
 from jaxdist.data._shapes import count_rows, map_rows
 

@@ -162,7 +162,8 @@ class Run:
         batch, size = self._feed.peek()
         feed = self._feed
         take = self._guarded.step if self._plan.check_finite else self._trainer.detailed_step
-        before = BeforeStep(self.state, batch, self._latest, self._saver and feed.epochs.snapshot())
+        place = feed.epochs.snapshot() if self._saver else None
+        before = BeforeStep(self.state, batch, self._latest, place)
         self.state, metrics, details = self._profiler.step(take, self.state, batch)
         self._ending, self._latest = "running", StepRecord(feed.epochs.epoch, metrics)
         feed.advance()

@@ -83,7 +83,8 @@ class PartialTest(parameterized.TestCase):
         trained = [name for name in model if name not in frozen]
         state = optimizer.init({name: model[name] for name in trained})
         moments = {k: optax.tree.get(state, k) | getattr(adam, k) for k in ("mu", "nu")}
-        state = optax.tree.set(state, count=jnp.int32(3), **moments)
+        state = jax.tree.map(lambda x: x + 3 if x.dtype == jnp.int32 else x, state)
+        state = optax.tree.set(state, **moments)
         expected, _ = plain_steps(optimizer, model, trained, state, range(3, 6))
 
         shutil.copytree(STORED, self.folder, dirs_exist_ok=True)

@@ -207,6 +207,15 @@ class CheckpointsTest(runs.TestCase):
         checkpoints.save(actual)
         self.assertEqual(self.listing(), ["6"])
 
+    def test_a_weight_of_16_bits_comes_back_in_its_type(self):
+        like = {"w": jnp.asarray(new_model()["w"], jnp.bfloat16)}
+        trainer, checkpoints = (
+            new_trainer(compute_dtype="bfloat16"),
+            jaxdist.Checkpoints(self.folder),
+        )
+        checkpoints.save(trainer.init(like))
+        np.testing.assert_array_equal(checkpoints.model(like)["w"], like["w"], strict=True)
+
     def test_the_weights_alone(self):
         trainer = new_trainer(loss=lambda model, x, key: model(x) ** 2)
         state, checkpoints = trainer.init(Tied(nnx.Rngs(0))), jaxdist.Checkpoints(self.folder)

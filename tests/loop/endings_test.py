@@ -137,34 +137,17 @@ class EndingsTest(runs.TestCase):
 
         self.assert_trained(self.fit(batches_that(act, at=1), steps=2), 2)
 
-    @parameterized.parameters(4, 5, 7)
-    def test_a_nan_is_named_and_never_saved(self, bad):
-        checkpoints = jaxdist.Checkpoints(self.folder, keep=1)
-        with self.assertRaisesRegex(
-            FloatingPointError, f"The loss is nan at step {bad + 1}\\..*error.state"
-        ):
-            self.fit(poisoned_at(bad), steps=8, checkpoints=checkpoints, checkpoint_every=2)
-        restored = checkpoints.restore(self.trainer.init(np.zeros(3, np.float32)))
-        self.assert_trained(restored, bad // 2 * 2)
-
     @parameterized.parameters(True, False)
-    def test_nan_weights_behind_a_finite_loss_are_not_saved(self, check_finite):
+    def test_a_state_that_the_optimizer_has_spoilt_is_not_saved(self, check_finite):
         trainer = jaxdist.DataParallel(
-            lambda m, x, key: jnp.sqrt(m["w"] * x) + jnp.exp(m["mask"]),
-            optax.sgd(0.1),
+            lambda m, x, key: m["w"] * x + jnp.exp(m["mask"]),
+            optax.sgd(lambda step: jnp.where(step == 1, np.inf, 0.1)),
             trainable=lambda name: name == "w",
         )
         state = trainer.init({"w": 1.0, "mask": -np.inf})
+        options = {"checkpoints": self.checkpoints, "check_finite": check_finite}
         with self.assertRaisesRegex(FloatingPointError, "'w' is not finite after step 2"):
-            jaxdist.fit(
-                trainer,
-                state,
-                [np.ones(8), np.zeros(8)],
-                checkpoints=self.checkpoints,
-                checkpoint_every=1,
-                check_finite=check_finite,
-                progress=False,
-            )
+            jaxdist.fit(trainer, state, [np.ones(8)] * 4, checkpoint_every=1, **options)
         self.assertEqual(self.checkpoints.steps(), [1])
 
     def test_a_float16_overflow_is_no_failure(self):

@@ -96,23 +96,23 @@ class FitTest(runs.TestCase):
         self.assertTrue(np.isnan(seen[0]["never"]))
 
     def test_the_loader_runs_and_metrics_are_read_while_later_steps_are_queued(self):
-        events, step = [], self.trainer.detailed_step
+        events, step = [], self.trainer._step
 
-        def spied(state, batch):
-            state, metrics, details = step(state, batch)
+        def spied(*args):
+            state, metrics, *rest = step(*args)
             events.append(("step", state.step))
 
             def read(self, dtype=None, copy=None):
                 events.append(("read", state.step))
                 return np.zeros(())
 
-            return state, {**metrics, "error": type("Spy", (), {"__array__": read})()}, details
+            return state, {**metrics, "error": type("Spy", (), {"__array__": read})()}, *rest
 
         def batches(number):
             events.append(("load", number + 1))
             return batch_at(number)
 
-        with mock.patch.object(self.trainer, "detailed_step", spied):
+        with mock.patch.object(self.trainer, "_step", spied):
             self.fit(batches, steps=12, log_every=10)
         at = events.index
         for number in range(1, 8):
@@ -124,11 +124,11 @@ class FitTest(runs.TestCase):
         self.enter_context(
             mock.patch.object(_meter, "time", mock.Mock(perf_counter=lambda: clock[0]))
         )
-        step = self.trainer.detailed_step
+        step = self.trainer._step
 
-        def slow_step(state, batch):
+        def slow_step(*args):
             clock[0] += 1
-            result = step(state, batch)
+            result = step(*args)
             result[1]["loss"].block_until_ready()
             return result
 
@@ -136,7 +136,7 @@ class FitTest(runs.TestCase):
             clock[0] += 3
             return batch_at(number)
 
-        with mock.patch.object(self.trainer, "detailed_step", slow_step):
+        with mock.patch.object(self.trainer, "_step", slow_step):
             self.fit(slow_batch, steps=5, on_log=seen.append)
         self.assertEqual((seen[0]["data_wait"], seen[0]["rows_per_second"]), (0.75, 1.5))
 

@@ -43,7 +43,9 @@ class TwoProcessesTest(parameterized.TestCase):
         ("on_eval", 4, [4], "None"),
         ("on_step", 3, [3], "None"),
         ("time", 3, [1, 2, 3], "None"),
-        ("local nan", 3, [], "FloatingPointError: The loss is nan at step 1"),
+        ("nan", 3, [3], "FloatingPointError: The loss is nan at step 4"),
+        ("own nan", 2, [2], "FloatingPointError: The loss is nan at step 3"),
+        ("local nan", 8, [8], "FloatingPointError: The loss is nan at step 1"),
     )
     def test_ending(self, name, step, saved, ending):
         for rank in self.ranks:
@@ -54,6 +56,10 @@ class TwoProcessesTest(parameterized.TestCase):
     def test_batches_that_differ_are_also_found_without_fit(self, name):
         for rank in self.ranks:
             self.assertRegex(rank[name], "checksum of the batches.*local_batch.* on rank 1")
+
+    def test_the_state_is_that_before_the_fault(self):
+        for rank in self.ranks:
+            self.assertEqual((rank["nan"]["w"], rank["own nan"]["w"]), (0.875, 0.75))
 
     def test_a_signal_that_also_kills_a_loader(self):
         first, second = (rank["group signal"] for rank in self.ranks)

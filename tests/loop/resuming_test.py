@@ -3,6 +3,8 @@
 import contextlib
 import io
 import itertools
+import pathlib
+import shutil
 
 import grain
 import jax
@@ -14,6 +16,8 @@ from absl.testing import parameterized
 import jaxdist
 from tests.loop import runs
 from tests.loop.runs import RATE, batch_at, descend
+
+STORED = pathlib.Path(__file__).parent / "data"
 
 
 class Crash(Exception):
@@ -218,9 +222,22 @@ class ResumingTest(runs.TestCase):
         with self.assertRaisesRegex(ValueError, "step 6, but the batches end at step 2"):
             self.fit(kind([batch_at(0), batch_at(1)]), checkpoints=self.checkpoints)
 
-    @parameterized.parameters(False, True)
+    @parameterized.parameters("none", "unsplit")
+    def test_batches_without_rows_resume_by_step(self, kind):
+        trainer = jaxdist.DataParallel(
+            lambda w, batch, key, *, step: -w * (step if batch is None else batch.sum()),
+            optax.sgd(1.0),
+        )
+        listed = [jaxdist.unsplit(np.full(1 + i % 2, i / (1 + i % 2))) for i in range(8)]
+        for steps in (5, 8):
+            batches = (lambda step: None) if kind == "none" else iter(listed)
+            options = {"steps": steps, "checkpoints": self.checkpoints, "progress": False}
+            state = jaxdist.fit(trainer, trainer.init(0.0), batches, **options)
+        self.assertEqual(trainer.model(state), sum(range(8)))
+
+    @parameterized.product(local=(False, True), is_version_1=(False, True))
     @pytest.mark.slow
-    def test_resuming_on_a_short_batch_pads_it_as_before(self, local):
+    def test_resuming_on_a_short_batch_pads_it_as_before(self, local, is_version_1):
         def loss(w, x, key):  # The draws show how the rows were padded and dealt.
             return (w.sum() - x * jax.random.uniform(key, x.shape)) ** 2
 
@@ -230,5 +247,10 @@ class ResumingTest(runs.TestCase):
             batches = trainer.local_batches(batches) if local else batches
             return trainer.model(self.fit(batches, trainer, **options))
 
-        run(steps=2, checkpoints=self.checkpoints)
-        np.testing.assert_array_equal(run(checkpoints=self.checkpoints), run())
+        if is_version_1:  # It kept the sizes in its position.
+            shutil.copytree(
+                STORED / f"padded_{'local' if local else 'global'}", self.folder / "checkpoints"
+            )
+        else:
+            run(steps=2, checkpoints=self.checkpoints)
+        np.testing.assert_allclose(run(checkpoints=self.checkpoints), run(), 1e-6 * is_version_1)

@@ -69,7 +69,12 @@ def main(root):
     run("on_log", [ones] * 9, on_log=fail if rank else None, log_every=3)
     run("on_eval", [ones] * 9, eval_batches=[ones], eval_every=4, on_eval=lambda *_: rank)
     run("time", [ones] * 3, checkpoint_every=datetime.timedelta(0))
-    run("local nan", [np.array([1, 1, 1, np.nan])] * 3, local)
+    run("nan", [ones, ones, ones, np.array([1, 1, 1, np.nan]), ones, ones])
+    run(
+        "own nan",
+        trainer.local_batches([ones * (np.nan if rank and i == 2 else 1) for i in range(9)]),
+    )
+    run("local nan", [np.array([1, 1, 1, np.nan])] * 20, local)
 
     def after_a_shuffle(act):
         batches = [jnp.ones(4), jnp.ones(4) * (1 + rank)]
