@@ -71,6 +71,38 @@ class DamageTest(runs.TestCase):
             jaxdist.Checkpoints(self.folder).resume(self.fresh)
 
 
+class FrozenDamageTest(runs.TestCase):
+    """Checkpoints share a frozen weight's files, so the damage is in all of them."""
+
+    @parameterized.product(is_cut=(False, True), options=({}, {"shard_weights": True}))
+    def test_it_costs_no_trained_weight(self, is_cut, options):
+        trainer = runs.new_trainer(replicas=3, trainable=lambda name: name == "w", **options)
+        model = {**runs.new_model(), "base": np.arange(70001.0)}
+        checkpoints, state = jaxdist.Checkpoints(self.folder), trainer.init(model)
+        for step in (1, 2):
+            checkpoints.save(state := train(trainer, state, step))
+        file = max((self.folder / "1" / "model" / "base").glob("[0-9]"))
+        file.write_bytes(b"cut") if is_cut else flip_a_bit(file)
+        trained = trainer.model(state)["w"]
+
+        with self.assertLogs("jaxdist") as logs:
+            self.assertEqual(contents(checkpoints.restore(trainer.init(model))), contents(state))
+            np.testing.assert_array_equal(checkpoints.model(model)["base"], model["base"])
+            self.assertEqual(list(checkpoints.model()), ["w"])
+            for like in (None, runs.new_model()):
+                np.testing.assert_array_equal(checkpoints.model(like)["w"], trained)
+        self.assertRegex(logs.output[0], f"2/model/base/{file.name}.* comes from the given model")
+        with self.assertRaisesRegex(FileNotFoundError, "2/model/base/.*original frozen") as caught:
+            checkpoints.restore(trainer.init({**model, "base": model["base"] + 1}))
+        self.assertNotIn("afresh", str(caught.exception))
+
+        for step in (3, 4):
+            checkpoints.save(state := train(trainer, state, step))
+        self.assertEqual(self.listing(), ["2", "3", "4"])
+        self.assertEqual(self.read_with_orbax(4)["model/w"], contents(state)["model/w"])
+        np.testing.assert_array_equal(checkpoints.model()["base"], model["base"])
+
+
 class SystemErrorsTest(runs.TestCase):
     @parameterized.product(
         file=("_CHECKPOINT_METADATA", ".zarray", "0.0"), code=(errno.EIO, errno.EACCES, None)
@@ -133,6 +165,48 @@ class SystemErrorsTest(runs.TestCase):
         self.assertEqual(contents(jaxdist.Checkpoints(self.folder).resume(self.fresh)), saved[1])
 
 
+class MountsTest(runs.TestCase):
+    @parameterized.parameters(0, 2)
+    def test_a_mount_that_cannot_rename_a_folder_of_more_entries_than(self, most):
+        def rename(source, target, real=os.rename):
+            if os.path.isdir(source) and len(os.listdir(source)) > most:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE), str(source))
+            real(source, target)
+
+        self.enter_context(mock.patch.object(os, "rename", rename))
+        saved = self.save(1, 2, 3, keep=2)
+        self.assertEqual(self.listing(), ["2", "3"])
+        with (
+            mock.patch.object(_writing.Draft, "discard"),  # As if the job were killed.
+            mock.patch.object(_writing.Draft, "commit", side_effect=OSError("Lost.")),
+            self.assertRaises(OSError),
+        ):
+            self.save(4)
+        checkpoints = jaxdist.Checkpoints(self.folder)
+        self.assertEqual(contents(checkpoints.restore(self.fresh)), saved[3])
+        checkpoints.rollback(2)
+        self.assertEqual(self.listing(), ["2", "3.rolled-back"])
+        self.assertEqual(self.read_with_orbax("3.rolled-back"), saved[3])
+
+    def test_a_link_to_another_runs_checkpoint_is_pruned_and_that_run_keeps_it(self):
+        saved, other = self.save(1), self.folder
+        self.folder = other.with_name("new")
+        self.folder.mkdir()
+        (self.folder / "1").symlink_to(other / "1")
+        checkpoints = jaxdist.Checkpoints(self.folder, keep=1)
+        checkpoints.save(train(self.trainer, checkpoints.resume(self.fresh), 2))
+        self.assertEqual(self.listing(), ["2"])
+        self.assertEqual(contents(jaxdist.Checkpoints(other).restore(self.fresh)), saved[1])
+
+    def test_a_full_disk_is_named(self):
+        self.enter_context(
+            mock.patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "Full"))
+        )
+        with self.assertRaisesRegex(OSError, f"Full: '{self.folder}/"):
+            self.save(1)
+        self.assertEmpty(self.listing())
+
+
 class KeepingTest(runs.TestCase):
     def test_what_turned_non_finite_is_not_saved(self):
         def loss(model, x, key):
@@ -179,19 +253,23 @@ class KeepingTest(runs.TestCase):
     def test_a_second_process_is_refused_until_the_first_is_killed(self):
         self.save(1)
         code = (
-            "import fcntl, sys; file = open(sys.argv[1], 'w'); fcntl.lockf(file, fcntl.LOCK_EX); "
-            "print(flush=True); input()"
+            "import os, sys; from jaxdist import _files\n"
+            "with _files.locked(sys.argv[1]):\n"
+            "    if os.fork() == 0: print(flush=True)  # A worker that outlives the job.\n"
+            "    input()"
         )
         (self.folder / "2.jaxdist-tmp-0a").mkdir()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", code, self.folder / ".lock"], **pipes) as job:
+        with subprocess.Popen([sys.executable, "-c", code, self.folder], **pipes) as job:
             job.stdout.readline()
             with self.assertRaisesRegex(BlockingIOError, "Another job is saving"):
                 self.save(2)
             self.assertEqual(jaxdist.Checkpoints(self.folder).resume(self.fresh).step, 1)
             self.assertEqual(self.listing(), [".lock", "1", "2.jaxdist-tmp-0a"])
             job.kill()
-        self.save(2)
+            job.wait()
+            self.save(2)
+            job.stdin.write(b"\n")
         self.assertEqual(self.listing(), ["1", "2"])
 
     def test_a_second_thread_is_refused(self):
