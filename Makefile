@@ -41,7 +41,9 @@ wheel: $(VENV)/.installed
 	$(PYTHON) -m venv "$$dir/venv"; "$$dir/venv/bin/pip" install --quiet dist/*.whl; cd "$$dir"; \
 	venv/bin/jaxdist train --workdir=run; venv/bin/jaxdist compare run/train_program.mlirbc run/model
 
+# FLOORS=1 installs the oldest version of each requirement that pyproject.toml allows.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(if $(FLOORS),$(BIN)/python .ci/floors.py,true) > $(VENV)/constraints.txt
+	$(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt --editable '.[dev]'
 	touch $@

@@ -101,8 +101,8 @@ class ShardPiece(NamedTuple):
     index: Any
 
     def of(self, shard: np.ndarray) -> np.ndarray:
-        """Returns it as a view of the shard."""
-        return shard[self.index].reshape(box_shape(self.box), copy=False)
+        """Returns it as a view of the shard: to split an axis needs no copy."""
+        return shard[self.index].reshape(box_shape(self.box))
 
 
 @dataclasses.dataclass(frozen=True)
