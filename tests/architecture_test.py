@@ -1,6 +1,7 @@
 """Which package may import which, and what importing jaxdist does."""
 
 import ast
+import collections
 import graphlib
 import pathlib
 import subprocess
@@ -96,6 +97,29 @@ class ArchitectureTest(parameterized.TestCase):
     def test_no_modules_import_each_other_in_a_circle(self):
         order = graphlib.TopologicalSorter(IMPORTS).static_order()  # A circle raises, by name.
         self.assertCountEqual(order, IMPORTS)
+
+    def test_no_two_classes_share_a_name(self):
+        homes = collections.defaultdict(list)
+        for path in IMPORTS:
+            for node in ast.parse(path.read_text()).body:
+                if isinstance(node, ast.ClassDef):
+                    homes[node.name].append(path.relative_to(ROOT).parts[0])
+        # `fleet` has Paddle's public spellings.
+        self.assertEmpty({n: at for n, at in homes.items() if len(at) - at.count("fleet") > 1})
+
+    def test_only_planning_reads_the_options(self):
+        readers = {
+            str(path.relative_to(ROOT))
+            for package in ("states", "steps", "sync", "placement", "data")
+            for path in (ROOT / package).rglob("*.py")
+            if "jaxdist.options.Options" in references(path)
+        }
+        self.assertEqual(readers, {"states/_plan.py", "states/_init.py", "steps/_plan.py"})
+
+    def test_training_imports_nothing_that_only_export_needs(self):
+        code = "import sys, jaxdist; jaxdist.DataParallel, jaxdist.fit; print(*sys.modules)"
+        loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+        self.assertNoCommonElements(loaded, ["jaxdist.program", "jaxdist._compat.export"])
 
     def test_every_public_name_loads_and_is_documented(self):
         for name in jaxdist.__all__:

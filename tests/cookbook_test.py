@@ -37,6 +37,27 @@ class CookbookTest(absltest.TestCase):
         with self.subTest("LoRA"):
             self.assert_trained(page.tuned, error, page.adapted, batches * 3, wrt=nnx.LoRAParam)
 
+        with self.subTest("after a NaN"):
+            sound = {name: np.delete(array, 5, axis=0) for name, array in batches[0].items()}
+            self.assert_trained(page.mended, error, linear(), [*batches, sound])
+
+        with self.subTest("frozen reference"):
+            pair, policy = nnx.Dict(policy=linear(), reference=linear()), nnx.PathContains("policy")
+            self.assert_trained(page.distilled, page.distillation, pair, batches, wrt=policy)
+
+        with self.subTest("graph net"):
+            graphs = [page.graph | {"edges": page.edges}] * 3
+            self.assert_trained(page.graph_net, page.graph_loss, linear(), graphs)
+
+        with self.subTest("Keras"):
+            own = page.keras.models.clone_model(page.net)
+            first = page.variables["params"] | page.variables["state"]
+            own.set_weights([first[v.path] for v in page.net.weights])
+            own.compile(page.keras.optimizers.SGD(0.1), "mse")
+            for batch in batches:
+                own.train_on_batch(batch["x"], batch["y"])
+            models.assert_close(page.net.get_weights(), own.get_weights())
+
         with self.subTest("contrastive"):
             towers, sgd = nnx.List([linear(0), linear(1)]), optax.sgd(0.1)
             self.assert_trained(page.towers, page.contrastive, towers, batches, optimizer=sgd)
