@@ -34,7 +34,7 @@ def described(trainer: DataParallel, state: TrainState, halt: HaltedError) -> Fl
     if halt.loss_scale is not None:
         sentences.append(f"The float16 loss scale was {halt.loss_scale:g}.")
     try:
-        sentences.append(str(trainer.diagnose(state, batch)))  # type: ignore[attr-defined]
+        sentences.append(str(trainer.diagnose(state, batch)))
     except Exception as failure:  # The state and the batch matter more than the search.
         _logger.warning("The search for the cause failed: %r", failure)
     error = FloatingPointError(

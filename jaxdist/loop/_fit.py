@@ -63,7 +63,7 @@ def fit(
             keys to the record. A true result on any process ends the run, with a checkpoint.
             A resumed run first repeats an evaluation that failed, or that ended it.
         on_step: `on_step(state, metrics)` runs on every process after each step, and may end the
-            run as `on_eval` does. Reading a metric waits for the step.
+            run as `on_eval` does. `fit` then waits for each step before it queues the next.
         checkpoints: Where to resume from and save to: a `Checkpoints`, or its directory.
         checkpoint_every: Steps, or the time, between checkpoints.
         logdir: A local folder for `metrics.jsonl` and TensorBoard events.

@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxdist
 from jaxdist.checkpoints import _chunks, _reading
@@ -77,6 +78,16 @@ def main(root):
             files = {"read": chunks_passed(reads), "written": chunks_passed(writes)}
             report(**{f"{name} {disk.rstrip('01')}": files})
     report(weight=float(checkpoints.model()["w"][0, 0]))
+
+    changed = jaxdist.DataParallel(
+        runs.loss_fn, optax.chain(optax.clip(9), optax.adam(0.1)), replicas=4, shard_optimizer=True
+    )
+    for disk in ("shared", f"own{rank}"):
+        partial = jaxdist.Checkpoints(pathlib.Path(root, disk, "sharded"), partial=True)
+        found = partial.restore(changed.init({**runs.new_model(), "new": np.ones(5)}))
+        mu = changed.optimizer_state(found)[1][0].mu
+        np.testing.assert_array_equal(mu["w"], trainer.optimizer_state(state)[0].mu["w"])
+        np.testing.assert_array_equal([mu["new"], changed.model(found)["new"] - 1], 0)
 
     large = runs.large_trainer(4, shard_weights=True)
     for disk in ("shared", f"own{rank}"):
