@@ -1,5 +1,6 @@
 """`Checkpoints`: which checkpoint to read, and who waits for the disk."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -14,10 +15,23 @@ from typing import Any, Literal, Self, TypeVar
 import jax
 
 from jaxdist import cluster, states
-from jaxdist.checkpoints import _directory, _keeping, _lock, _manifest, _model, _reading, _writing
-from jaxdist.checkpoints._chunks import DamagedError, is_remote
-from jaxdist.checkpoints._directory import Draft, Entry
+from jaxdist.checkpoints import (
+    _directory,
+    _keeping,
+    _loading,
+    _lock,
+    _manifest,
+    _model,
+    _reading,
+    _restoring,
+    _settings,
+    _writing,
+)
+from jaxdist.checkpoints._chunks import DamagedError
+from jaxdist.checkpoints._directory import Draft, Saved
 from jaxdist.checkpoints._manifest import Score
+from jaxdist.checkpoints._spares import Lender
+from jaxdist.checkpoints._stores import resolve, store_of
 from jaxdist.checkpoints._writing import on_first
 from jaxdist.states import HostState, TrainState
 
@@ -45,6 +59,9 @@ class Checkpoints:
         best: The name of a metric, such as `"eval/loss"`. The checkpoint with its best value is
             kept too, and `step="best"` reads it.
         best_mode: Whether the best value is the `"min"` or the `"max"`.
+        partial: Whether to restore what fits, after the model or the optimizer has changed:
+            weights by name and shape, and their optimizer state wherever it now lies in a chain.
+            The rest comes from the state that is passed in, and a warning lists it.
 
     Examples:
         >>> import jaxdist, numpy as np, optax, tempfile
@@ -63,6 +80,7 @@ class Checkpoints:
         *,
         best: str | None = None,
         best_mode: Literal["min", "max"] = "min",
+        partial: bool = False,
     ) -> None:
         if keep is not None and keep < 1:
             raise ValueError(f"keep is {keep}. Keep at least 1 checkpoint, or pass None for all.")
@@ -70,17 +88,18 @@ class Checkpoints:
             raise TypeError(f"best is {best!r}. Pass the name of a metric, such as 'eval/loss'.")
         if best_mode not in ("min", "max"):
             raise ValueError(f"best_mode is {best_mode!r}. Pass 'min' or 'max'.")
-        self.directory = _directory.resolve(directory)
-        self.keep, self.best, self.best_mode = keep, best, best_mode
+        self.directory = resolve(directory)
+        self.keep, self.best, self.best_mode, self.partial = keep, best, best_mode, partial
         self._blocks: list[contextlib.ExitStack] = []  # What each open `with` block holds.
         self._is_held = False
         self._pending: concurrent.futures.Future[None] | None = None
-        self._damaged: dict[Entry, str | None] = {}  # With the array at fault.
-        self._seen: set[Entry] | None = None  # What process 0 last found in the directory.
+        self._damaged: dict[Saved, str | None] = {}  # With the array at fault.
+        self._seen: set[Saved] | None = None  # What process 0 last found in the directory.
 
     def __repr__(self) -> str:
         best = f", best={self.best!r}, best_mode={self.best_mode!r}" if self.best else ""
-        return f"Checkpoints({str(self.directory)!r}, keep={self.keep}{best})"
+        partial = ", partial=True" * self.partial
+        return f"Checkpoints({str(self.directory)!r}, keep={self.keep}{best}{partial})"
 
     def __enter__(self) -> Self:
         self._blocks.append(contextlib.ExitStack())
@@ -138,7 +157,9 @@ class Checkpoints:
         facts = {
             "step": state.step,
             "per_replica": sorted(states.per_replica_names(state)),
+            "frozen": sorted(states.frozen_names(state)),
             "sizes": states.padded_sizes(state),
+            "optimizer": _settings.arithmetic(state._layout),
             "score": score._asdict() if score else None,
         }
         with contextlib.ExitStack() as held:
@@ -162,7 +183,8 @@ class Checkpoints:
 
         Args:
             state: A state of the same model, optimizer and strategy, such as `trainer.init` gives.
-                It says where the arrays go.
+                It says where the arrays go, and gives the constants of `optax.inject_hyperparams`.
+                A warning says if its seed, frozen weights or optimizer are not the checkpoint's.
             step: Restore this step and no other, or the `"best"`.
             donate: Whether to free `state` once the checkpoint has been read, so that the devices
                 never hold both. Otherwise it stays usable.
@@ -172,6 +194,9 @@ class Checkpoints:
             OSError: If the system fails to read one. That checkpoint is not skipped.
             ValueError: If the checkpoint does not fit `state`. It names the arrays that differ.
         """
+        if step is None:
+            self.wait()
+            _directory.require_newest_on_first(self.directory)
         restored = self._read(state, step).place(replacing=state if donate else None)
         _restored[self._identity(), restored.step] = weakref.ref(restored)
         return restored
@@ -190,12 +215,16 @@ class Checkpoints:
 
         Args:
             like: The kind of model to return. It may be abstract, as `nnx.eval_shape` gives it.
-                Its arrays' shardings are kept, and each process reads only its own shards.
+                Its arrays' shardings are kept, and each process reads only its own shards. It
+                may leave out frozen weights.
                 Without it, the result is a dict of NumPy arrays under their dotted names.
             step: As for `restore`.
         """
-        build = _model.by_name if like is None else functools.partial(_model.shaped, like)
-        return self._load(step, build)
+        if like is not None:
+            return self._load(
+                step, functools.partial(_model.shaped, like, self.partial), _model.lender(like)
+            )
+        return self._load(step, _model.by_name, Lender(lambda _: True), Lender(lambda _: False))
 
     def positions(self, step: int) -> list[Any]:
         """Returns the `position` that each process passed to `save`, by `jax.process_index()`."""
@@ -232,8 +261,7 @@ class Checkpoints:
         on_first("rolling back", set_aside)
 
     def _identity(self) -> str:
-        path = self.directory
-        return str(path) if is_remote(path) else os.path.realpath(path)
+        return store_of(self.directory).identity(self.directory)
 
     def _was_restored(self, state: TrainState) -> bool:
         """The step is proof enough, and outlives a change of the weights. Any state has step 0."""
@@ -244,6 +272,8 @@ class Checkpoints:
         return sorted({entry.step for entry in _directory.entries(self.directory)})
 
     def _has_any(self) -> bool:
+        self.wait()
+        _directory.require_newest_on_first(self.directory)
         if self.steps():
             return True
         if jax.process_index() == 0 and _directory.entries(self.directory, owner="orbax"):
@@ -259,14 +289,14 @@ class Checkpoints:
         value = float(metrics[self.best])
         return Score(self.best, self.best_mode, value) if math.isfinite(value) else None
 
-    def _ranking(self) -> list[tuple[Entry, Score]]:
+    def _ranking(self) -> list[tuple[Saved, Score]]:
         """Without `best`, it ranks by the metric of the newest checkpoint that has one."""
         if not (scored := _keeping.scores(self.directory)):
             return []
         criterion = (self.best, self.best_mode) if self.best else scored[max(scored)][:2]
         return [(entry, scored[entry]) for entry in _keeping.ranking(scored, *criterion)]
 
-    def _candidates(self, step: Step) -> list[Entry]:
+    def _candidates(self, step: Step) -> list[Saved]:
         """Returns the checkpoints that can serve as `step`, in the order to try them."""
         entries = _directory.entries(self.directory)
         self._seen = set(entries)
@@ -288,47 +318,36 @@ class Checkpoints:
                 f"Expected a TrainState, not a {type(state).__name__}. Pass `trainer.init(model)`, "
                 "or call `model` for the weights alone."
             )
-        return self._load(step, functools.partial(_reading.state_like, state))
+        build = functools.partial(_restoring.state_like, state, self.partial)
+        restored = self._load(step, build, _restoring.lender(state))
+        everyone = cluster.gather("what differs from the checkpoint", restored.differences)
+        for note in restored.notes + _settings.of_values(dict(collections.ChainMap(*everyone))):
+            _loading.warn(note)
+        return restored.state
 
-    def _load(self, step: Step, build: Callable[[_reading.Source], _T]) -> _T:
+    def _load(
+        self, step: Step, build: Callable[[_reading.StoredArrays], _T], *lenders: Lender
+    ) -> _T:
         self.wait()
-        problems: dict[Entry, str] = {}
-
-        def choose() -> Entry | None:  # It lists anew, since a running job may have moved on.
-            return next((entry for entry in self._candidates(step) if entry not in problems), None)
-
-        while chosen := on_first("choosing a checkpoint", choose):
-            entry = Entry(*chosen)
-            folder = self.directory / entry.name
-            try:
-                result = _reading.load(folder, build)
-            except DamagedError as error:
-                self._damaged[entry] = error.array
-                problems[entry] = f"{folder} is damaged: {error}."
-                continue
-            except ValueError as error:
-                raise ValueError(f"Cannot restore {folder}. {error}") from None
-            for problem in problems.values() if jax.process_index() == 0 else ():
-                _logger.warning("%s Restoring step %d instead.", problem, entry.step)
-            return result
+        candidates = functools.partial(self._candidates, step)
         advice = "To start afresh, move them away." if step is None else "Restore another step."
-        raise FileNotFoundError(" ".join(["No checkpoint is intact.", *problems.values(), advice]))
+        return _loading.first_intact(
+            self.directory, candidates, build, lenders, self._damaged, advice
+        )
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
-        if not is_remote(self.directory):
-            self.directory.mkdir(parents=True, exist_ok=True)
         return _lock.held(
             self.directory, self, lambda: _directory.remove_unfinished(self.directory)
         )
 
-    def _begin(self, step: int, held: contextlib.ExitStack) -> tuple[Draft, Entry | None]:
+    def _begin(self, step: int, held: contextlib.ExitStack) -> tuple[Draft, Saved | None]:
         """Takes the directory, until `held` and any `with` block end, and starts a checkpoint.
 
         Returns:
             The draft, and the newest checkpoint so far.
         """
 
-        def begin() -> tuple[Entry, str, Entry | None]:
+        def begin() -> tuple[Any, ...]:
             self._refuse_new_strangers()
             held.enter_context(self._locked())
             if self._blocks and not self._is_held:
@@ -340,12 +359,11 @@ class Checkpoints:
                 if folder.exists() and (problem := _reading.find_damage(folder, array)):
                     _keeping.set_aside_damaged(self.directory, entry, problem)
             self._seen = set(_directory.entries(self.directory))
-            _, entry, token = Draft.begin(self.directory, step)
-            return entry, token, max(self._seen, default=None)
+            return *Draft.begin(self.directory, step)[1:], max(self._seen, default=None)
 
-        entry, token, earlier = on_first("preparing a checkpoint", begin)
+        entry, *place, earlier = on_first("preparing a checkpoint", begin)
         self._damaged.clear()
-        return Draft(self.directory, Entry(*entry), token), Entry(*earlier) if earlier else None
+        return Draft(self.directory, Saved(*entry), *place), Saved(*earlier) if earlier else None
 
     def _refuse_new_strangers(self) -> None:
         """Finds a second job where no lock did: between saves, or on a store without locks."""

@@ -6,28 +6,18 @@ import gzip
 import io
 import itertools
 import json
-import struct
 from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from tensorboardX.proto import event_pb2
 
 import jaxdist
-from jaxdist.loop import _feed, _meter
+from jaxdist.data import _feed
+from jaxdist.loop import _meter
 from tests.loop import runs
 from tests.loop.runs import RATE, batch_at, descend, loss_fn
-
-
-def read_events(path):
-    """Reads TensorBoard's framing: a length and its checksum, then the data and its checksum."""
-    data = path.read_bytes()
-    while data:
-        (size,) = struct.unpack("<Q", data[:8])
-        yield event_pb2.Event.FromString(data[12 : 12 + size])
-        data = data[16 + size :]
 
 
 class FitTest(runs.TestCase):
@@ -81,7 +71,7 @@ class FitTest(runs.TestCase):
         self.assertGreater(records[0]["rows_per_second"], 0)
 
         (path,) = self.folder.glob("events.out.tfevents.*")
-        scalars = [(e.step, v) for e in read_events(path) for v in e.summary.value]
+        scalars = [(e.step, v) for e in runs.read_events(path) for v in e.summary.value]
         shown = [(step, v.simple_value) for step, v in scalars if v.tag == "loss"]
         np.testing.assert_allclose(shown, np.transpose([[4, 6, 8, 10], expected]), rtol=1e-4)
 
@@ -106,23 +96,23 @@ class FitTest(runs.TestCase):
         self.assertTrue(np.isnan(seen[0]["never"]))
 
     def test_the_loader_runs_and_metrics_are_read_while_later_steps_are_queued(self):
-        events, step = [], self.trainer.detailed_step
+        events, step = [], self.trainer._step
 
-        def spied(state, batch):
-            state, metrics, details = step(state, batch)
+        def spied(*args):
+            state, metrics, *rest = step(*args)
             events.append(("step", state.step))
 
             def read(self, dtype=None, copy=None):
                 events.append(("read", state.step))
                 return np.zeros(())
 
-            return state, {**metrics, "error": type("Spy", (), {"__array__": read})()}, details
+            return state, {**metrics, "error": type("Spy", (), {"__array__": read})()}, *rest
 
         def batches(number):
             events.append(("load", number + 1))
             return batch_at(number)
 
-        with mock.patch.object(self.trainer, "detailed_step", spied):
+        with mock.patch.object(self.trainer, "_step", spied):
             self.fit(batches, steps=12, log_every=10)
         at = events.index
         for number in range(1, 8):
@@ -134,11 +124,11 @@ class FitTest(runs.TestCase):
         self.enter_context(
             mock.patch.object(_meter, "time", mock.Mock(perf_counter=lambda: clock[0]))
         )
-        step = self.trainer.detailed_step
+        step = self.trainer._step
 
-        def slow_step(state, batch):
+        def slow_step(*args):
             clock[0] += 1
-            result = step(state, batch)
+            result = step(*args)
             result[1]["loss"].block_until_ready()
             return result
 
@@ -146,7 +136,7 @@ class FitTest(runs.TestCase):
             clock[0] += 3
             return batch_at(number)
 
-        with mock.patch.object(self.trainer, "detailed_step", slow_step):
+        with mock.patch.object(self.trainer, "_step", slow_step):
             self.fit(slow_batch, steps=5, on_log=seen.append)
         self.assertEqual((seen[0]["data_wait"], seen[0]["rows_per_second"]), (0.75, 1.5))
 
