@@ -7,6 +7,7 @@ import pathlib
 import uuid
 from collections.abc import Iterator
 
+LOCK = ".lock"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 # How mounts of object stores refuse to rename a folder. gcsfuse says EMFILE.
 NO_FOLDER_RENAME = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EPERM)
@@ -23,6 +24,12 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise
 
 
+def flush(path: pathlib.Path) -> None:
+    """Waits until a file's bytes are on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
 @contextlib.contextmanager
 def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
     """Yields a path to write, which becomes `path` if the block succeeds. It makes the folders.
@@ -34,8 +41,7 @@ def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
     try:
         with naming(path):
             yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
+            flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -53,7 +59,7 @@ def locked(folder: str | os.PathLike[str]) -> Iterator[None]:
     """
     import filelock
 
-    path = pathlib.Path(folder, ".lock")
+    path = pathlib.Path(folder, LOCK)
     lock = filelock.FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire()

@@ -14,18 +14,18 @@ _CALLED = re.compile(r"(?:body|calls|to_apply|_computations?)=(\{[^}]*\}|%?[\w.-
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
-class CompiledCollective(NamedTuple):
+class Collective(NamedTuple):
     kind: str
     nbytes: float  # Of one device's operands.
     devices: int  # That take part together.
     times: int  # In a call. A loop of unknown length counts as one round.
 
 
-def collectives(text: str, devices: int) -> Iterator[CompiledCollective]:
+def collectives(text: str, devices: int) -> Iterator[Collective]:
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
 
-    def walk(name: str, times: int) -> Iterator[CompiledCollective]:
+    def walk(name: str, times: int) -> Iterator[Collective]:
         for line in bodies.get(name, "").splitlines():
             if match := _COLLECTIVE.search(line):
                 yield _collective(match[1], match[2], match[3], _group_size(line) or devices, times)
@@ -36,9 +36,7 @@ def collectives(text: str, devices: int) -> Iterator[CompiledCollective]:
     return walk(next(name for entry, name, _ in found if entry), 1)
 
 
-def _collective(
-    result: str, kind: str, start: str | None, devices: int, times: int
-) -> CompiledCollective:
+def _collective(result: str, kind: str, start: str | None, devices: int, times: int) -> Collective:
     sizes = [
         int(bits or 8) / 8 * math.prod(int(size) for size in shape.split(",") if size)
         for bits, shape in _SHAPE.findall(result)
@@ -50,7 +48,7 @@ def _collective(
         nbytes /= devices
     elif kind == "reduce-scatter":
         nbytes *= devices
-    return CompiledCollective(kind.replace("-", "_"), nbytes, devices, times)
+    return Collective(kind.replace("-", "_"), nbytes, devices, times)
 
 
 def _group_size(line: str) -> int | None:

@@ -3,6 +3,9 @@
 The new files are written in a hidden folder. Renaming that to `bundles.INCOMING` is the step:
 readers prefer what is there, so the files can then move into place one by one. The bundle's own
 folder stays, and so does all else in it, such as a log that is being written.
+
+A mount of an object store may be unable to rename a folder. There the files go into `INCOMING` one
+by one, beside a mark that makes readers ignore them, and removing the mark is the step.
 """
 
 import contextlib
@@ -14,10 +17,12 @@ import time
 import uuid
 from collections.abc import Iterator
 
+from jaxdist import _files
 from jaxdist.program import bundles, local_path
 
 _ABANDONED_SECONDS = 24 * 3600
 _OCCUPIED = (errno.ENOTEMPTY, errno.EEXIST)
+_POLL_SECONDS = 0.1
 
 
 def _staging_prefix(folder: pathlib.Path) -> str:
@@ -32,7 +37,7 @@ def destination(path: str | os.PathLike[str]) -> pathlib.Path:
     if not folder.exists():
         return folder
     if folder.is_dir():
-        names = (entry.name for entry in folder.iterdir())
+        names = {entry.name for entry in folder.iterdir()} - {bundles.INCOMING, _files.LOCK}
         if all(name.startswith(_staging_prefix(folder)) for name in names):
             return folder
         if bundles.own_files(folder):
@@ -75,24 +80,60 @@ def _move_in(folder: pathlib.Path) -> None:
         incoming.rmdir()
 
 
+def _by_renaming(staging: pathlib.Path, folder: pathlib.Path) -> bool:
+    """Returns False if the files must go in one by one instead."""
+    try:
+        if not folder.exists() and _renamed(staging, folder):
+            return True
+        while not _renamed(staging, destination(folder) / bundles.INCOMING):
+            if (folder / bundles.INCOMING / bundles.UNFINISHED).exists():
+                return False
+            _move_in(folder)
+    except OSError as error:
+        if error.errno not in _files.NO_FOLDER_RENAME:
+            raise
+        return False
+    _move_in(folder)
+    return True
+
+
+def _file_by_file(staging: pathlib.Path, folder: pathlib.Path) -> None:
+    incoming = folder / bundles.INCOMING
+    folder.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                stack.enter_context(_files.locked(folder))
+                break
+            time.sleep(_POLL_SECONDS)
+        mark = incoming / bundles.UNFINISHED
+        if mark.exists() and not incoming.is_symlink():  # A save was killed before its step.
+            for file in sorted(incoming.iterdir(), key=lambda file: file == mark):
+                file.unlink()
+        _move_in(folder)
+        incoming.mkdir(exist_ok=True)
+        mark.touch()
+        for file in list(staging.iterdir()):
+            file.replace(incoming / file.name)
+        mark.unlink()
+        _move_in(folder)
+
+
 def _install(staging: pathlib.Path, folder: pathlib.Path) -> None:
-    if not folder.exists() and _renamed(staging, folder):
-        return
     older = bundles.own_files(destination(folder))
     for file in staging.glob("program.*.mlirbc"):
         if file.name not in older and (folder / file.name).exists():
             raise FileExistsError(
                 f"{folder / file.name} is not part of the bundle, and save needs its name. Move it."
             )
-    while not _renamed(staging, folder / bundles.INCOMING):
-        _move_in(folder)
-    _move_in(folder)
+    if not _by_renaming(staging, folder):
+        _file_by_file(staging, folder)
     for name in older - bundles.own_files(folder):  # Functions that the bundle no longer has.
         (folder / name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def replacing(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+def new_bundle(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     """Yields an empty folder, whose files become the bundle `folder` if the block succeeds."""
     if not folder.exists() and bundles.own_files(bundles.set_aside(folder)):
         bundles.set_aside(folder).rename(folder)
@@ -103,10 +144,10 @@ def replacing(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     staging = (folder if folder.exists() else folder.parent) / (prefix + uuid.uuid4().hex[:8])
     staging.mkdir(parents=True)
     try:
-        yield staging
-        for path in staging.iterdir():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+        with _files.naming(folder):
+            yield staging
+            for path in staging.iterdir():
+                _files.flush(path)
         _install(staging, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

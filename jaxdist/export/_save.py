@@ -186,7 +186,7 @@ def save(
     entries = {name: entry for name, (_, entry) in lowered.items()}
     weights = {v.name: v for entry in entries.values() for v in entry.signature.weights}
     parameters = holder.parameter_names if isinstance(holder, Variables) else skeleton.params
-    with _folder.replacing(folder) as staging:
+    with _folder.new_bundle(folder) as staging:
         for name, (code, _) in lowered.items():
             (staging / bundles.program_file(name)).write_bytes(code)
         _weights.write(staging / bundles.WEIGHTS, list(weights.values()), arrays)

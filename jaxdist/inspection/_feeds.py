@@ -13,7 +13,7 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist import tables
+from jaxdist import _files, tables
 from jaxdist.inspection._feed_tables import Reading, read_table
 from jaxdist.program import InputSpec, Variable, check_shapes, conform, input_variables, mlir
 
@@ -35,7 +35,7 @@ def read_feed(
 
     Args:
         path: A `.npy` file, an `.npz` file with an array of the input's name, or a table as text.
-            It may be compressed with gzip, bzip2 or xz, and may hold up to 4 GiB.
+            It may be compressed with gzip, bzip2, xz or Zstandard, and may hold up to 4 GiB.
         spec: What to read: an `InputSpec`, or one of a program's inputs.
         header: Whether a table's first row is a header. By default a row of names is one, and a
             row of exactly 0, 1, 2 and so on is refused, since it could be either.
@@ -55,7 +55,7 @@ def read_feeds(
     feeds: Feeds,
     inputs: Sequence[Variable],
     header: bool | None = None,
-    columns: Mapping[str, Sequence[str]] | None = None,
+    columns: Mapping[str, Sequence[str | tables.Column]] | None = None,
 ) -> list[Any]:
     """Returns each input's value, from arrays or paths by name or position, or from one `.npz`."""
     names = [variable.name for variable in inputs]
@@ -84,20 +84,14 @@ def write_outputs(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     Types that NumPy lacks, such as bfloat16 and int4, are widened to float32 or int32.
     """
     path = pathlib.Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        # `numpy.savez` would take an output called "file" for its own argument.
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in outputs.items():
-                if array.dtype.isbuiltin == 2:
-                    is_float = jnp.issubdtype(array.dtype, jnp.floating)
-                    array = array.astype(np.float32 if is_float else np.int32)
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, array, allow_pickle=False)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # `numpy.savez` would take an output called "file" for its own argument.
+    with _files.replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in outputs.items():
+            if array.dtype.isbuiltin == 2:
+                is_float = jnp.issubdtype(array.dtype, jnp.floating)
+                array = array.astype(np.float32 if is_float else np.int32)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array, allow_pickle=False)
 
 
 def _is_path(feed: Any) -> bool:

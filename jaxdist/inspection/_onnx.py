@@ -7,6 +7,7 @@ import tempfile
 
 import numpy as np
 
+from jaxdist import _files, tables
 from jaxdist.export import load
 from jaxdist.inspection._differences import Comparison
 from jaxdist.inspection._pairs import Pair
@@ -44,7 +45,7 @@ class Conversion:
     """What `to_onnx` returns. It prints as a report.
 
     Attributes:
-        files: The model, and then its files of large weights and of state, if it has them.
+        files: The model, and then any files of its large weights, its state and its columns.
         check: How the model compared with the bundle before any quantizing, or None if that was
             not checked.
         quantization: What quantizing did, or None.
@@ -130,7 +131,7 @@ def to_onnx(
     Args:
         bundle: The folder that `save` wrote.
         path: The file to write. Weights above 2 GB go to `PATH.data`, and the first value of any
-            state to `PATH.state.npz`.
+            state to `PATH.state.npz`. A bundle's `table.json` is copied to `PATH.table.json`.
         function: Which function to convert, of a bundle that has several.
         check: Whether to run the result against the bundle at two sizes, as `compare_values` does.
         quantize: "int8" stores the weights of matrix products in 8 bits. The check then also
@@ -159,8 +160,12 @@ def to_onnx(
         if quantize:
             products = _quantized(plain, staged)
             quantization = Quantization(products, _errors(bundle, staged) if check else {})
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if (columns := tables.columns_file(bundle)).is_file():
+            tables.columns_file(staged).write_bytes(columns.read_bytes())
+        elif path.is_file():
+            tables.columns_file(path).unlink(missing_ok=True)  # It describes the older model.
         files = sorted(staged.parent.iterdir())
         for file in reversed(files):  # The model comes last, when all that it needs is there.
-            file.replace(path.with_name(file.name))
+            with _files.replacing(path.with_name(file.name)) as partial:
+                file.replace(partial)
     return Conversion(tuple(path.with_name(file.name) for file in files), comparison, quantization)

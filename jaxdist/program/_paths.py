@@ -4,8 +4,9 @@ import json
 import os
 import pathlib
 import re
-import uuid
 from typing import Any
+
+from jaxdist import _files
 
 MAX_JSON_DEPTH = 200
 
@@ -26,13 +27,8 @@ def write_whole(path: pathlib.Path, data: bytes) -> None:
     """Writes a file and its folders, so that a failure leaves an older file as it was."""
     if local_path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
+    with _files.replacing(path) as partial:
         partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _too_deep(value: Any) -> bool:

@@ -24,6 +24,7 @@ WEIGHTS = "weights.safetensors"
 CALL = "__call__"  # The name of the function of a bundle that was saved without `functions=`.
 # A save makes its files the bundle's by giving their folder this name, and then moves them out.
 INCOMING = ".jaxdist-incoming"
+UNFINISHED = ".unfinished"  # While that folder has this file, its others do not count.
 
 _FORMAT = "jaxdist.bundle"
 _VERSION = 2
@@ -56,7 +57,7 @@ def _is_cached_file(path: pathlib.Path) -> bool:
 def member(directory: pathlib.Path, name: str) -> pathlib.Path:
     """Returns the path of one of a bundle's files, which must lie inside it or in its cache."""
     path = directory / INCOMING / name
-    if not path.exists():
+    if not path.exists() or path.with_name(UNFINISHED).exists():
         path = directory / name
     if not (path.resolve().is_relative_to(directory.resolve()) or _is_cached_file(path)):
         raise ValueError(f"{path} links outside the bundle. Replace the link with a copy.")

@@ -1,6 +1,13 @@
 """Reads users' data files: their bytes, unpacked, and the tables in them."""
 
-from jaxdist.tables._columns import Column, features, read_classes, read_columns, write_columns
+from jaxdist.tables._columns import (
+    Column,
+    columns_file,
+    features,
+    read_classes,
+    read_columns,
+    write_columns,
+)
 from jaxdist.tables._files import MAX_BYTES, as_utf8, read_bytes
 from jaxdist.tables._layout import Table, find_layout, folded
 from jaxdist.tables._numbers import is_missing, unfit
@@ -11,6 +18,7 @@ __all__ = [
     "Column",
     "Table",
     "as_utf8",
+    "columns_file",
     "features",
     "find_layout",
     "folded",

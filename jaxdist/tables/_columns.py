@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdist import _files
 from jaxdist.tables import _numbers
 from jaxdist.tables._layout import folded
 
@@ -68,9 +69,14 @@ def write_columns(
 ) -> None:
     """Records each input's columns, and the label that each logit stands for."""
     stored = {"format": _FORMAT, "columns": columns, "classes": classes}
-    partial = pathlib.Path(bundle, f".{_FILE}.partial")
-    partial.write_text(json.dumps(stored, indent=2, default=dataclasses.asdict) + "\n")
-    partial.replace(partial.with_name(_FILE))
+    with _files.replacing(pathlib.Path(bundle, _FILE)) as partial:
+        partial.write_text(json.dumps(stored, indent=2, default=dataclasses.asdict) + "\n")
+
+
+def columns_file(model: str | os.PathLike[str]) -> pathlib.Path:
+    """Returns where that record would be: in a bundle, or beside a file converted from one."""
+    path = pathlib.Path(model).expanduser()
+    return path.with_name(f"{path.name}.{_FILE}") if path.is_file() else path / _FILE
 
 
 def read_columns(bundle: str | os.PathLike[str]) -> dict[str, Any]:
@@ -89,7 +95,7 @@ def _column(stored: Any) -> Column:
 
 
 def _read(bundle: str | os.PathLike[str]) -> tuple[dict[str, Any], list[str | int]]:
-    path = pathlib.Path(bundle, _FILE).expanduser()
+    path = columns_file(bundle)
     if not path.is_file():
         return {}, []
     try:

@@ -1,5 +1,7 @@
 import collections
+import concurrent.futures
 import contextlib
+import errno
 import json
 import os
 import pathlib
@@ -15,7 +17,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 import jaxdist
-from jaxdist import InputSpec
+from jaxdist import InputSpec, _files
 from jaxdist.export import _weights
 from jaxdist.program import bundles
 from tests.export import stored
@@ -167,6 +169,40 @@ class BundleTest(parameterized.TestCase):
         save_scale(self.path, 4)
         self.assertEqual(jaxdist.load(self.path).variables["w"].tolist(), [4] * 4)
         self.assertCountEqual([path.name for path in self.path.iterdir()], FILES)
+
+    def forbid_renaming_folders(self):
+        refusal = OSError(errno.EMFILE, "Too many open files")  # As from gcsfuse.
+        self.enter_context(mock.patch.object(os, "rename", side_effect=refusal))
+
+    @parameterized.product(moved=(0, 2, 3, 5), is_first=(False, True))
+    def test_a_save_is_one_step_on_a_mount_that_cannot_rename_a_folder(self, moved, is_first):
+        self.forbid_renaming_folders()
+        self.path = self.folder / "first" if is_first else self.path
+        replace, allowed = os.replace, iter(range(moved))
+
+        def interrupted(*paths):
+            if next(allowed, None) is None:
+                raise KeyboardInterrupt
+            replace(*paths)
+
+        with mock.patch.object(os, "replace", interrupted), self.assertRaises(KeyboardInterrupt):
+            save_scale(self.path, 3)
+        if moved >= len(FILES) or not is_first:
+            weights = jaxdist.load(self.path).variables["w"]
+            self.assertEqual(weights.tolist(), [3 if moved >= len(FILES) else 2] * 4)
+        save_scale(self.path, 4)
+        self.assertEqual(jaxdist.load(self.path).variables["w"].tolist(), [4] * 4)
+        self.assertCountEqual([path.name for path in self.path.iterdir()], FILES)
+
+    def test_saves_on_such_a_mount_take_turns(self):
+        self.forbid_renaming_folders()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            with _files.locked(self.path):
+                saving = pool.submit(save_scale, self.path, 3)
+                self.assertRaises(TimeoutError, saving.result, 0.5)
+                self.assert_scales_by(2)
+            saving.result()
+        self.assert_scales_by(3)
 
     def test_a_bundle_that_is_replaced_while_it_is_read_is_read_again(self):
         read, saves = _weights.read_weights, iter([3])

@@ -76,7 +76,9 @@ def jax_block():
         exact, x = x * (1 + erf(x / 2**0.5)) * 0.5, -x
         return exact + 0.5 * x * (1 + jnp.tanh(0.7978845608 * x * (1 + 0.044715 * x * x)))
 
-    return call, dict.fromkeys("qkvo", MATRICES[0]) | dict.fromkeys(["scale", "bias"], MATRICES[0, 0])
+    return call, dict.fromkeys("qkvo", MATRICES[0]) | dict.fromkeys(
+        ["scale", "bias"], MATRICES[0, 0]
+    )
 
 
 def pooled(x):
@@ -286,7 +288,9 @@ class PatternsTest(parameterized.TestCase):
         def fn(x):
             y = conv(x)
             y = jnp.concatenate([y[..., :2], y[..., 3:4]], 3)
-            y = jnp.pad(y * jax.nn.sigmoid(y.mean((1, 2)))[:, None, None], [(0, 0), (1, 2), (0, 1), (0, 0)])
+            y = jnp.pad(
+                y * jax.nn.sigmoid(y.mean((1, 2)))[:, None, None], [(0, 0), (1, 2), (0, 1), (0, 0)]
+            )
             return conv(y).sum(1)
 
         self.assert_counts(self.converted(fn, IMAGES), Transpose=2)
@@ -298,7 +302,9 @@ class PatternsTest(parameterized.TestCase):
 
         nodes = onnx.load(self.converted(fn, IMAGES)).graph.node
         self.assertLen([node for node in nodes if node.op_type == "Log"], 2)
-        (convolution,) = (n for n in nodes if n.op_type == "Conv" and [2, 2] in [a.ints for a in n.attribute])
+        (convolution,) = (
+            n for n in nodes if n.op_type == "Conv" and [2, 2] in [a.ints for a in n.attribute]
+        )
         self.assertNotIn("auto_pad", [attribute.name for attribute in convolution.attribute])
 
     def test_sizes_round_as_in_python(self):

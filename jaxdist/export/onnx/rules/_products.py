@@ -28,7 +28,12 @@ def _dot_general(op: Operation) -> Value:
 
 
 def _matmul(
-    a: Value, a_batch: list[int], a_summed: list[int], b: Value, b_batch: list[int], b_summed: list[int]
+    a: Value,
+    a_batch: list[int],
+    a_summed: list[int],
+    b: Value,
+    b_batch: list[int],
+    b_summed: list[int],
 ) -> Value:
     a_free = arrays.others([*a_batch, *a_summed], a.rank)
     b_free = arrays.others([*b_batch, *b_summed], b.rank)
