@@ -29,8 +29,8 @@ def as_module(weights, losses):
     return Model()
 
 
-def with_fit(model, loss_fn, batch, **options):
-    trainer = jaxdist.DataParallel(loss_fn, OPTIMIZER, **options)
+def with_fit(model, loss_fn, batch, optimizer=OPTIMIZER, **options):
+    trainer = jaxdist.DataParallel(loss_fn, optimizer, **options)
     state = trainer.init(model)
 
     def run(steps):
@@ -65,18 +65,18 @@ def place(tree, split=False):
     return jax.tree.map(one, tree)
 
 
-def with_jit(weights, losses, batch, exchange=True, split=False):
+def with_jit(weights, losses, batch, optimizer=OPTIMIZER, exchange=True, split=False):
     def update(state, batch):
         params, moments = state
         loss, grads = jax.value_and_grad(lambda p: losses(p, batch).mean())(params)
-        updates, moments = OPTIMIZER.update(grads, moments)
+        updates, moments = optimizer.update(grads, moments, params)
         return (optax.apply_updates(params, updates), moments), loss
 
     mesh = jaxdist.Replicas().mesh
     if not exchange:
         specs = {"in_specs": (WHOLE, SPLIT), "out_specs": WHOLE}
         update = jax.shard_map(update, mesh=mesh, check_vma=False, **specs)
-    state = place((weights, OPTIMIZER.init(weights)), split)
+    state = place((weights, optimizer.init(weights)), split)
     shardings = (jax.tree.map(lambda x: x.sharding, state), NamedSharding(mesh, WHOLE))
     compiled = jax.jit(update, donate_argnums=0, out_shardings=shardings)
     sharding = NamedSharding(mesh, SPLIT)

@@ -1,9 +1,10 @@
 """Seconds to the end of the first step: beside plain `jit`, and with a filled compilation cache.
 
-python -m benchmarks.startup [--weights=60,400,1000] [--recipes=classifier,language_model]
+python -m benchmarks.startup [--weights=60,400] [--recipes=classifier,language_model]
 
-Each run is a new process. The first table, on two CPU devices, counts from a model on the host. The
-second counts from the start of `jaxdist train`, so it includes the imports.
+Each run is a new process. The first table counts from a transformer on the host, and trains it with
+clipped AdamW on two CPU devices. The second counts from the start of `jaxdist train`, so it includes
+the imports.
 """
 
 import concurrent.futures
@@ -19,24 +20,27 @@ import numpy as np
 from absl import app, flags
 
 RUNS = flags.DEFINE_integer("runs", 3, "Each figure is the median of so many.")
-WEIGHTS = flags.DEFINE_list("weights", ["60", "400", "1000"], "The numbers of weight arrays.")
+WEIGHTS = flags.DEFINE_list("weights", ["60", "400"], "About how many weight arrays.")
 RECIPES = flags.DEFINE_list("recipes", ["classifier", "language_model"], "For `jaxdist train`.")
 
 
 def first_step(kind, count):
     """Returns the seconds on the clock, and those that the processors worked."""
+    import optax
+
     import jaxdist
     from benchmarks import jax_contenders, jax_models, workloads
 
     jaxdist.initialize(cpu_devices=2, tune=kind == "jaxdist")
-    workload, losses = workloads.residual(count // 2, width=64, rows=32), jax_models.residual_loss
-    weights, batch = workload.weights(), workload.batch(64)
+    workload = workloads.transformer(blocks=round(count / 12), width=64)
+    weights, batch, losses = workload.weights(), workload.batch(16), jax_models.losses(workload)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     assert jaxdist.fit  # Imports it.
     wall, processor = time.perf_counter(), time.process_time()
     if kind == "jaxdist":
-        jax_contenders.with_fit(weights, lambda p, x, key: losses(p, x), batch)(1)
+        jax_contenders.with_fit(weights, lambda p, x, key: losses(p, x), batch, optimizer)(1)
     else:
-        jax_contenders.with_jit(weights, losses, batch)(1)
+        jax_contenders.with_jit(weights, losses, batch, optimizer)(1)
     return time.perf_counter() - wall, time.process_time() - processor
 
 

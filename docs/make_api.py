@@ -11,8 +11,7 @@ import griffe
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 
-# Each section has a package's `__all__`, and "training" also these packages' top-level names.
-_WITH_TRAINING = ("losses", "steps", "checkpoints", "loop")
+# Each section has a package's `__all__`, and "training" also the top-level names that have no other.
 SECTIONS = {
     "training": "Training",
     "sync": "Strategies",
@@ -120,11 +119,13 @@ def _entries(
 def render() -> str:
     """Returns the page."""
     package = griffe.load("jaxdist", search_paths=[PAGE.parents[1]], allow_inspection=False)
-    top_level = {
-        member.canonical_path
-        for member in package.members.values()
+    homes = {
+        name: member.target_path.split(".")[1]
+        for name, member in package.members.items()
         if member.is_alias and member.target_path.startswith("jaxdist.")
     }
+    top_level = {package[name].canonical_path for name in homes}
+    others = [name for name, home in homes.items() if home not in SECTIONS]
     anchors = {
         title: title.lower().replace("'", "").replace(" ", "-") for title in SECTIONS.values()
     }
@@ -132,9 +133,8 @@ def render() -> str:
     for name, title in SECTIONS.items():
         blocks += [f"## {title}", *_paragraphs(package[name])]
         blocks += _entries(package[name], f"jaxdist.{name}", top_level)
-        for other in _WITH_TRAINING if name == "training" else ():
-            names = [export for export in package[other].exports if export in package.members]
-            blocks += _entries(package[other], "jaxdist", top_level, names)
+        if name == "training":
+            blocks += _entries(package, "jaxdist", top_level, others)
     return "\n\n".join(blocks) + "\n"
 
 

@@ -41,6 +41,16 @@ class CookbookTest(absltest.TestCase):
             sound = {name: np.delete(array, 5, axis=0) for name, array in batches[0].items()}
             self.assert_trained(page.mended, error, linear(), [*batches, sound])
 
+        with self.subTest("stages"):
+            model = nnx.Dict(body=linear(0), head=linear(1))
+            holders = {name: nnx.Optimizer(model[name], ADAM, wrt=nnx.Param) for name in model}
+            grad = nnx.jit(nnx.grad(lambda m, batch: page.two_parts(m, batch, None).mean()))
+            for i, batch in enumerate(batches * 2):
+                grads = grad(model, batch)
+                for name in ["head"] if i < 4 else holders:
+                    holders[name].update(model[name], grads[name])
+            models.assert_close(*(jax.tree.leaves(nnx.state(m)) for m in (page.staged, model)))
+
         with self.subTest("frozen reference"):
             pair, policy = nnx.Dict(policy=linear(), reference=linear()), nnx.PathContains("policy")
             self.assert_trained(page.distilled, page.distillation, pair, batches, wrt=policy)

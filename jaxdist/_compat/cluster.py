@@ -137,13 +137,24 @@ def _wrapped(service: Callable[..., Any], client: Callable[..., Any]) -> Iterato
         "get_distributed_runtime_client": client,
     }
     originals = {name: getattr(_jax, name) for name in wrappers}
-    for name, wrapper in wrappers.items():
-        setattr(_jax, name, functools.partial(wrapper, originals[name]))
+    made = []
+
+    def make(name: str, *args: Any, **options: Any) -> Any:
+        made.append(wrappers[name](originals[name], *args, **options))
+        return made[-1]
+
+    for name in wrappers:
+        setattr(_jax, name, functools.partial(make, name))
     try:
         yield
     finally:
         for name, original in originals.items():
             setattr(_jax, name, original)
+    if any(part is not None and part not in made for part in (_state().service, _state().client)):
+        raise RuntimeError(
+            "This version of JAX does not let jaxdist choose the coordinator's address and "
+            "deadline. Upgrade jaxdist, or call jax.distributed.initialize yourself."
+        )
 
 
 def addresses(

@@ -20,7 +20,8 @@ from jaxdist.program._program import as_program as as_program
 from jaxdist.program._program import bundle_program as bundle_program
 from jaxdist.program._program import is_bundle_path as is_bundle_path
 from jaxdist.program._runner import precision as precision
-from jaxdist.program._scopes import enter, module_scopes
+from jaxdist.program._scopes import enter as enter
+from jaxdist.program._scopes import module_scopes
 from jaxdist.program._signature import DAMAGE as DAMAGE
 from jaxdist.program._signature import Signature as Signature
 from jaxdist.program._signature import check_shapes as check_shapes
@@ -47,7 +48,6 @@ __all__ = [
     "Op",
     "Program",
     "Variable",
-    "enter",
     "load_program",
     "module_scopes",
 ]

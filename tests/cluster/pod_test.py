@@ -71,6 +71,11 @@ class DetectionTest(parameterized.TestCase):
         for call in fake.call_args_list:
             self.assertNoCommonElements(call.kwargs, ["coordinator_address", "process_id"])
 
+    def test_a_coordinator_that_jax_made_in_another_way_is_refused(self):
+        self.enter_context(mock.patch.object(compat._state(), "service", object()))
+        with self.assertRaisesRegex(RuntimeError, "choose the coordinator's"), compat.roll_call(1):
+            pass
+
     @parameterized.parameters(([], False), (["--auto_detect"], True))
     def test_train_command_can_ask(self, flags, expected):
         with mock.patch.object(jaxdist, "initialize", side_effect=ValueError("Enough.")) as fake:

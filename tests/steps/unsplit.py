@@ -46,14 +46,6 @@ def check(replicas=None, locally=False):
         models.assert_close((trainer.model(state), losses), expected, 1e-4)
 
 
-def check_diagnosis():
-    trainer = jaxdist.DataParallel(lambda w, x, key: w * jnp.log(x), OPTIMIZER, shard_weights=True)
-    own = [np.ones((3, 1)), np.array([[1.0], [-1.0]])][jax.process_index()]
-    found = trainer.diagnose(trainer.init(np.ones(9001)), trainer.local_batch(own))
-    assert (found.phase, found.operation, found.rows) == ("forward", "log", (4,)), found
-
-
 if __name__ == "__main__":
     jaxdist.initialize()
     check(locally=True)
-    check_diagnosis()

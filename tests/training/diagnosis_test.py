@@ -1,6 +1,7 @@
 """A step that is not finite changes nothing under the guard, and `diagnose` says why."""
 
 import inspect
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from flax import nnx
 import jaxdist
 from jaxdist import training
 from tests import models
+from tests.cluster import jobs
 
 ADAM = optax.adam(0.01, eps=1e-3)
 RNG = np.random.default_rng(0)
@@ -82,6 +84,10 @@ class PlantedFaultsTest(parameterized.TestCase):
             self.assertIn(where, found.where)
             self.assertRegex(str(found), f"^[^\n]*row {row}[^\n]*$")
         self.assertTrue(trainer.diagnose(state, batches[5]).ok)
+
+    @pytest.mark.contract
+    def test_under_fit_in_two_processes(self):
+        jobs.launch(pathlib.Path(__file__).with_name("faulty_job.py"), patience=300).succeeded()
 
     @parameterized.parameters(jaxdist.AdaptiveLocalSGD(2), jaxdist.PowerSGD(1))
     def test_other_strategies_keep_a_finite_state(self, strategy):
