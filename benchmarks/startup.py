@@ -3,8 +3,8 @@
 python -m benchmarks.startup [--weights=60,400] [--recipes=classifier,language_model]
 
 Each run is a new process. The first table counts from a transformer on the host, and trains it with
-clipped AdamW on two CPU devices. The second counts from the start of `jaxdist train`, so it includes
-the imports.
+clipped AdamW on two CPU devices. The second counts from the start of `jaxdist train`, so it
+includes the imports.
 """
 
 import concurrent.futures

@@ -11,7 +11,7 @@ import griffe
 
 PAGE = pathlib.Path(__file__).with_name("api.md")
 
-# Each section has a package's `__all__`, and "training" also the top-level names that have no other.
+# Each section has a package's `__all__`, and "training" also the other top-level names.
 SECTIONS = {
     "training": "Training",
     "sync": "Strategies",

@@ -6,7 +6,7 @@ Names load on first use, so importing the package starts no backend and imports 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
     from jaxdist.checkpoints import Checkpoints as Checkpoints

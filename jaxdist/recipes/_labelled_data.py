@@ -39,7 +39,7 @@ class LabelledData(NamedTuple):
 def _load(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     with open(path, "rb") as file:
         try:
-            archive = np.lib.npyio.NpzFile(file)
+            archive = np.lib.npyio.NpzFile(file)  # type: ignore[arg-type]
         except zipfile.BadZipFile:
             raise ValueError(f"it is an .npz file that is damaged or cut short. {_HOW}") from None
         stored = {name.lower(): name for name in sorted(archive.files)}  # Many write X for x.

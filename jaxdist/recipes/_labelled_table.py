@@ -13,6 +13,7 @@ import numpy as np
 from jaxdist import tables
 
 _FEW, _MAX_CATEGORIES = 10, 256
+_TEXT = np.dtype("T")  # Strings of any length.
 _ID = re.compile(r"(?i:(row.?)?(id|index|idx|no\.?|#|names)?|unnamed: 0|.*[\W_]id)|.*[a-z]I[dD]")
 _COUNTER = re.compile(r"(?i).*(id|index|no|nr|num|number|row|obs|case)\.?|id.*")
 # Numbers such as $1,200, 12% and 1.5 kg, but neither the date 1.2.2024 nor 1st or 2B.
@@ -41,9 +42,9 @@ def read_labelled_table(
             "it is not an .npz file. For a table, name the column of labels, as in "
             f"--label=COLUMN. Its header is {layout.listing()}."
         )
-    target, as_text = layout.column(label), np.dtypes.StringDType()
+    target = layout.column(label)
     ignored, kept = set(map(layout.column, ignore)), set(map(layout.column, keep))
-    blocks = [(rows.lines, rows.values.astype(as_text)) for rows in tables.read_cells(layout)]
+    blocks = [(rows.lines, rows.values.astype(_TEXT)) for rows in tables.read_cells(layout)]
     lines = np.concatenate([lines for lines, _ in blocks])
     used: list[tuple[tables.Column, np.ndarray]] = []
     treatment, faults = [], {}
@@ -157,7 +158,7 @@ def _labels(cells: _ColumnCells, name: str) -> np.ndarray:
     if all(re.fullmatch(number, label) and len(label) < 16 for label in spellings.values()):
         return tables.Column(name).parse(texts, cells.layout.decimal_mark)
     _spellings(cells)
-    return np.array([spellings[text] for text in texts], np.dtypes.StringDType())
+    return np.array([spellings[text] for text in texts], _TEXT)
 
 
 def _tidy(text: str) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -145,7 +145,7 @@ class Replicas:
             devices = _first_devices(int(devices))
         elif devices is None:
             devices = jax.devices()
-        if not np.iterable(devices) or not all(isinstance(d, jax.Device) for d in devices):
+        if not isinstance(devices, Iterable) or not all(isinstance(d, jax.Device) for d in devices):
             raise TypeError(f"Replicas takes a count or a list of jax.Device, not {devices!r}.")
         if len(set(devices)) < len(devices):
             raise ValueError(f"{devices} repeats a device. Each replica needs its own.")
