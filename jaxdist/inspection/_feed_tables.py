@@ -18,7 +18,7 @@ _DECIMAL_COMMA = r"[-+]?\d+(?:,\d+(?:[eE][-+]?\d+)?)?"
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class FeedHints:
     """What is known of a feed, apart from its input's shape and type."""
 
     header: bool | None = None
@@ -26,11 +26,11 @@ class Reading:
     columns: Sequence[str | tables.Column] = ()  # This input's columns, in order.
 
 
-def read_table(content: bytes, variable: Variable, reading: Reading) -> np.ndarray:
+def read_table(content: bytes, variable: Variable, hints: FeedHints) -> np.ndarray:
     """Returns the input's value."""
-    columns = [column for column in reading.columns if isinstance(column, tables.Column)]
-    names = tuple(c.name if isinstance(c, tables.Column) else c for c in reading.columns)
-    layout = tables.find_layout(content, reading.header, names)
+    columns = [column for column in hints.columns if isinstance(column, tables.Column)]
+    names = tuple(c.name if isinstance(c, tables.Column) else c for c in hints.columns)
+    layout = tables.find_layout(content, hints.header, names)
     if variable.lod_level > 1:
         raise ValueError(f"text cannot give the dynamic sizes of {variable.type}. Use a .npy file.")
     sample = [size if isinstance(size, int) else -1 for size in variable.shape[1:]]
@@ -39,7 +39,7 @@ def read_table(content: bytes, variable: Variable, reading: Reading) -> np.ndarr
     takes += f"{'a multiple of ' * is_sequence}{width}"
     chosen: Any = slice(None)
     if layout.names is not None:
-        chosen = _chosen_columns(layout, names, variable.name, reading.others)
+        chosen = _chosen_columns(layout, names, variable.name, hints.others)
         count = sum(column.width for column in columns) or len(chosen)
         if not width or (count % width if is_sequence else count != width):
             raise ValueError(
@@ -73,7 +73,7 @@ def read_table(content: bytes, variable: Variable, reading: Reading) -> np.ndarr
             raise ValueError(f"line {first.line}: its last cell is empty. Give every value.")
         data += np.ascontiguousarray(values).view(np.uint8).data
         lines += len(numbers)
-    if reading.header is None and not layout.header_line and lines > 1 and _may_be_header(layout):
+    if hints.header is None and not layout.header_line and lines > 1 and _may_be_header(layout):
         raise ValueError(
             f"line {first.line}: it may be a sample, or a header of years or column numbers. Say "
             "which with --header or --noheader (in Python, header=True or False)."

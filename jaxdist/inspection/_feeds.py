@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import _files, tables
-from jaxdist.inspection._feed_tables import Reading, read_table
+from jaxdist.inspection._feed_tables import FeedHints, read_table
 from jaxdist.program import InputSpec, Variable, check_shapes, conform, input_variables, mlir
 
 Path = str | os.PathLike[str]
@@ -48,7 +48,7 @@ def read_feed(
     if isinstance(spec, InputSpec):
         (spec,) = input_variables([spec], [spec.name or "input"])
     with _about(path):
-        return _value(tables.read_bytes(path), spec, Reading(header, columns=columns))
+        return _value(tables.read_bytes(path), spec, FeedHints(header, columns=columns))
 
 
 def read_feeds(
@@ -59,20 +59,21 @@ def read_feeds(
 ) -> list[Any]:
     """Returns each input's value, from arrays or paths by name or position, or from one `.npz`."""
     names = [variable.name for variable in inputs]
-    readings = {
-        name: Reading(header, set(names) - {name}, (columns or {}).get(name, ())) for name in names
+    hints = {
+        name: FeedHints(header, set(names) - {name}, (columns or {}).get(name, ()))
+        for name in names
     }
     if _is_path(feeds):
         feeds = [feeds]
     if isinstance(feeds, list | tuple) and len(feeds) == 1 < len(names) and _is_path(feeds[0]):
         with _about(feeds[0]):
             if _is_npz(content := tables.read_bytes(feeds[0])):
-                return [_value(content, v, readings[v.name], names) for v in inputs]
+                return [_value(content, v, hints[v.name], names) for v in inputs]
     named, values = _by_name(names, feeds), []
     for variable in inputs:
         if _is_path(feed := named[variable.name]):
             with _about(feed):
-                values.append(_value(tables.read_bytes(feed), variable, readings[variable.name]))
+                values.append(_value(tables.read_bytes(feed), variable, hints[variable.name]))
         else:
             values.append(conform(variable, feed))
     return values
@@ -121,14 +122,14 @@ def _about(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}{joint}{error}") from None
 
 
-def _value(content: bytes, given: Variable, reading: Reading, order: Sequence[str] = ()) -> Any:
+def _value(content: bytes, given: Variable, hints: FeedHints, order: Sequence[str] = ()) -> Any:
     variable = mlir.physical(given)
     if content.startswith(np.lib.format.MAGIC_PREFIX):
         array = _converted(_npy(io.BytesIO(content)), variable)
     elif _is_npz(content):
-        array = _converted(_from_npz(content, variable.name, reading.others, order), variable)
+        array = _converted(_from_npz(content, variable.name, hints.others, order), variable)
     else:
-        array = read_table(content, variable, reading)
+        array = read_table(content, variable, hints)
     check_shapes([variable], [array.shape])
     return mlir.from_physical(given.dtype, array)
 

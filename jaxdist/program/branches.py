@@ -78,7 +78,7 @@ def _dictated(case: Case, points: Sequence[Sizes]) -> dict[str, int | str]:
     return sizes
 
 
-class _Search:
+class _CaseSearch:
     """Tries each equality, and then several together, as `a == 1 and b == 1` needs."""
 
     def __init__(
@@ -196,7 +196,7 @@ def trace(
     general, heard = function.trace()
     outputs = general.signature.outputs[: general.signature.results]
     results = None if kept is None else [outputs[i].name for i in kept(outputs)]
-    search = _Search(function, general, results)
+    search = _CaseSearch(function, general, results)
     if not (wrong := search.wrong_cases(heard)):
         return general
     if not search.serves_other_sizes(wrong):

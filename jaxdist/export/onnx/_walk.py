@@ -26,7 +26,7 @@ _EXACT = re.compile(
     r"|sort|transpose|while"
 )
 
-Rule = Callable[["Operation"], Value | Sequence[Value]]
+Rule = Callable[["HloOp"], Value | Sequence[Value]]
 
 
 def is_half(dtype: np.dtype) -> bool:
@@ -100,7 +100,7 @@ class Region:
 
 
 @dataclasses.dataclass(frozen=True)
-class Operation:
+class HloOp:
     """An operation as its rule sees it. `dtype` and `shape` are those of its first result."""
 
     graph: OnnxGraph
@@ -225,7 +225,7 @@ class Walk:
         regions = [Region(self, region.blocks[0], env, place) for region in op.regions]
         if "called_computations" in op.attributes:
             regions = [self.function(f.value, place) for f in op.attributes["called_computations"]]
-        results = rule(Operation(self._graph, op, operands, regions))
+        results = rule(HloOp(self._graph, op, operands, regions))
         results = [results] if isinstance(results, Value) else results
         return results if _EXACT.fullmatch(_kind(op)) else [*map(_as_stored, results, op.results)]
 

@@ -49,6 +49,9 @@ def late_transpose(term: Term) -> Term | None:
         axes = [order[axis] for axis in axes_of(term)]
         kept = [axis for axis in order if term.attributes["keepdims"] or axis not in axes]
         return transposed(term.remade(x, sorted(axes)), np.argsort(np.argsort(kept)).tolist())
+    if x and term.kind == "Gather" and len(term.inputs[1].shape or ()) == 1:
+        axis = order[term.attributes.get("axis", 0)]
+        return transposed(term.remade(x, term.inputs[1], axis=axis), order)
     if x and term.kind == "Slice":
         _, starts, stops, _, steps = term.inputs
         axes = [order[axis] for axis in axes_of(term, 3)]

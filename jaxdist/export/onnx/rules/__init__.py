@@ -1,6 +1,6 @@
 """The table of rules: how each StableHLO operation is written in ONNX's operators, by family.
 
-A rule takes an `Operation` and returns its results, or raises `Unsupported`. A custom call is
+A rule takes an `HloOp` and returns its results, or raises `Unsupported`. A custom call is
 listed under its target, and a composite under its name. A composite with no rule is inlined. An
 operation on complex numbers has a rule of its own, such as `multiply:complex64`.
 """

@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from jaxdist.export.onnx._arrays import cut, expand, sizes, take, unsqueeze
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Operation, Rule
+from jaxdist.export.onnx._walk import HloOp, Rule
 from jaxdist.export.onnx.rules import _elementwise, _indexing, _products, _reductions, _shapes
 from jaxdist.export.onnx.rules._conversions import floats_of
 
@@ -34,17 +34,17 @@ def _imaginary(z: Value) -> Value:
     return z.imaginary.shaped(z.dims)
 
 
-def _by_parts(rule: Callable[[Operation], Value]) -> Rule:
+def _by_parts(rule: Callable[[HloOp], Value]) -> Rule:
     """Serves an operation that treats both parts alike. Other operands, such as indices, stay."""
 
-    def apply(op: Operation) -> Value:
+    def apply(op: HloOp) -> Value:
         operands = ([part(x) if x.imaginary else x for x in op.operands] for part in _PARTS)
         return _joined(*(rule(dataclasses.replace(op, operands=each)) for each in operands))
 
     return apply
 
 
-def _constant(op: Operation) -> Value:
+def _constant(op: HloOp) -> Value:
     pairs, shape = floats_of(op, np.float32).reshape(-1, 2), [size or 0 for size in op.shape]
     return _joined(*(op.graph.constant(np.resize(part, shape), np.float32) for part in pairs.T))
 
@@ -55,17 +55,17 @@ def _as_complex(x: Value) -> Value:
     return _joined(cast(x, np.float32), expand(x.graph.constant(0, np.float32), sizes(x)))
 
 
-def _convert(op: Operation) -> Value:
+def _convert(op: HloOp) -> Value:
     (x,) = op.operands
     if "complex" not in str(op.mlir.result.type):
         raise Unsupported("from complex numbers")
     return _as_complex(x)
 
 
-def _linear(rule: Callable[[Operation], Any]) -> Rule:
+def _linear(rule: Callable[[HloOp], Any]) -> Rule:
     """Serves a reduction or scatter, if it adds or overwrites."""
 
-    def apply(op: Operation) -> Any:
+    def apply(op: HloOp) -> Any:
         if op.regions[0].combiner != "add" and not op.regions[0].returns_argument(0, 1):
             raise Unsupported("of complex numbers, other than a sum")
         return _by_parts(rule)(op)
@@ -73,10 +73,10 @@ def _linear(rule: Callable[[Operation], Any]) -> Rule:
     return apply
 
 
-def _product(rule: Callable[[Operation], Any]) -> Rule:
+def _product(rule: Callable[[HloOp], Any]) -> Rule:
     """Serves an operation that is linear in each of its two operands."""
 
-    def apply(op: Operation) -> Value:
+    def apply(op: HloOp) -> Value:
         def times(x: Value, y: Value) -> Value:
             return rule(dataclasses.replace(op, operands=[x, y]))
 
@@ -91,18 +91,18 @@ def _wide_parts(z: Value) -> list[Value]:
     return [cast(part(z), np.float64) for part in _PARTS]
 
 
-def _divide(op: Operation) -> Value:
+def _divide(op: HloOp) -> Value:
     (a, b), (c, d) = map(_wide_parts, op.operands)
     parts = (part / (c * c + d * d) for part in (a * c + b * d, b * c - a * d))
     return _joined(*(cast(part, np.float32) for part in parts))
 
 
-def _absolute(op: Operation) -> Value:
+def _absolute(op: HloOp) -> Value:
     a, b = _wide_parts(op.operands[0])
     return cast(node("Sqrt", a * a + b * b), np.float32)
 
 
-def _fft(op: Operation) -> Value:
+def _fft(op: HloOp) -> Value:
     """ONNX's DFT takes one axis, the parts along a last axis, and a batch in front."""
     (z,), kind = op.operands, stablehlo.FftTypeAttr(op.attribute("fft_type")).value
     lengths, last = op.ints("fft_length"), z.rank
@@ -121,7 +121,7 @@ def _fft(op: Operation) -> Value:
     return real if kind == "IRFFT" else _joined(real, imaginary)
 
 
-def _exponential(op: Operation) -> Value:
+def _exponential(op: HloOp) -> Value:
     size, angle = node("Exp", _real(op.operands[0])), _imaginary(op.operands[0])
     return _joined(size * node("Cos", angle), size * node("Sin", angle))
 

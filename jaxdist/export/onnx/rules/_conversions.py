@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxdist.export.onnx._arrays import equal, expand, is_nan, is_negative, maximum, minimum, where
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Operation, Rule, is_half, rounded
+from jaxdist.export.onnx._walk import HloOp, Rule, is_half, rounded
 from jaxdist.program.mlir import shape_and_dtype
 
 _MAX_REPEATS = 64  # A larger constant of equal elements is stored as one of them.
 
 
-def floats_of(op: Operation, dtype: Any) -> np.ndarray:
+def floats_of(op: HloOp, dtype: Any) -> np.ndarray:
     """Reads `dense<...>`: MLIR's bindings give bfloat16 and complex arrays in no other form."""
     text = op.mlir.get_asm(use_local_scope=True, assume_verified=True)
     bits = np.dtype(f"u{np.dtype(dtype).itemsize}").type
@@ -28,7 +28,7 @@ def floats_of(op: Operation, dtype: Any) -> np.ndarray:
     )
 
 
-def _constant(op: Operation) -> Value:
+def _constant(op: HloOp) -> Value:
     attribute, declared = op.attribute("value"), shape_and_dtype(op.mlir.result.type)[1]
     if not attribute.is_splat:
         values = floats_of(op, declared) if declared == jnp.bfloat16 else np.array(attribute)
@@ -48,7 +48,7 @@ def _saturate(x: Value, dtype: np.dtype) -> Value:
     return where(too_large, limits.max, cast(safe, dtype))
 
 
-def _convert(op: Operation) -> Value:
+def _convert(op: HloOp) -> Value:
     (x,), declared = op.operands, shape_and_dtype(op.mlir.result.type)[1]
     if is_half(declared):
         return rounded(x, declared)
@@ -92,7 +92,7 @@ def _bits_from_float(x: Value, dtype: np.dtype) -> Value:
     return cast(steps * 2.0**info.nmant, np.int64) + sign
 
 
-def _reduce_precision(op: Operation) -> Value:
+def _reduce_precision(op: HloOp) -> Value:
     """Rounds to the nearest, with ties to even. A narrower exponent has no subnormal numbers."""
     (x,), info = op.operands, jnp.finfo(shape_and_dtype(op.mlir.result.type)[1])
     exponent_bits, digits = (op.attribute(f"{n}_bits").value for n in ("exponent", "mantissa"))
@@ -109,7 +109,7 @@ def _reduce_precision(op: Operation) -> Value:
     return cast(y, x.dtype)
 
 
-def _bitcast(op: Operation) -> Value:
+def _bitcast(op: HloOp) -> Value:
     (x,) = op.operands
     source, target = (shape_and_dtype(v.type)[1] for v in (*op.mlir.operands, op.mlir.result))
     if source.itemsize != target.itemsize or np.float64 in (x.dtype, op.dtype):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._arrays import equal, take, unsqueeze, where
 from jaxdist.export.onnx._graph import Value, cast, node
-from jaxdist.export.onnx._walk import Operation, Rule
+from jaxdist.export.onnx._walk import HloOp, Rule
 
 
 def _swapped(a: Value) -> Value:
@@ -31,11 +31,11 @@ def _grid(a: Value) -> tuple[Value, Value]:
     return unsqueeze(rows, [1]), columns
 
 
-def _letter(op: Operation, name: str) -> str:
+def _letter(op: HloOp, name: str) -> str:
     return chr(op.attribute("mhlo.backend_config")[name].value)
 
 
-def _lu(op: Operation) -> list[Value]:
+def _lu(op: HloOp) -> list[Value]:
     """Eliminates with partial pivoting. The pivots count from 1, as LAPACK's do."""
     a = op.operands[0]
     shape, (rows, columns) = arrays.sizes(a), _grid(a)
@@ -61,7 +61,7 @@ def _lu(op: Operation) -> list[Value]:
     return [factors, cast(pivots + 1, np.int32), status]
 
 
-def _cholesky(op: Operation) -> list[Value]:
+def _cholesky(op: HloOp) -> list[Value]:
     """The other triangle is left as it comes, since JAX masks it."""
     flip = _swapped if _letter(op, "uplo") == "U" else lambda a: a
     a = flip(op.operands[0])
@@ -90,7 +90,7 @@ def _substitute(a: Value, b: Value, *, lower: bool, unit: bool) -> Value:
     return arrays.repeat(size, solve_row, b)[0]
 
 
-def _triangular_solve(op: Operation) -> Value:
+def _triangular_solve(op: HloOp) -> Value:
     """`x @ a = b` is solved as `a.T @ x.T = b.T`."""
     a, b = op.operands[:2]
     left = _letter(op, "side") == "L"

@@ -10,10 +10,10 @@ from jax.extend.mlir.dialects import stablehlo
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._arrays import Size
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Operation, Rule
+from jaxdist.export.onnx._walk import HloOp, Rule
 
 
-def _dot_general(op: Operation) -> Value:
+def _dot_general(op: HloOp) -> Value:
     a, b = (arrays.wide(cast(x, op.dtype)) for x in op.operands)
     numbers = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
     left = a, numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
@@ -62,7 +62,7 @@ def _integer_conv(x: Value, kernel: Value, **settings: Any) -> Value:
     return node("ConvInteger", *shifted, *zeros, dtype=np.int32, **settings)
 
 
-def _plain(op: Operation, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
+def _plain(op: HloOp, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
     low, high, ones = padding[::2], padding[1::2], [1] * (x.rank - 2)
     if not all(isinstance(amount, int) and amount >= 0 for amount in padding):
         x, low, high = _pad_spatial(x, low, high), [0] * len(ones), [0] * len(ones)
@@ -79,7 +79,7 @@ def _plain(op: Operation, x: Value, kernel: Value, padding: Sequence[Size]) -> V
     return cast(result, op.dtype)
 
 
-def _transposed(op: Operation, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
+def _transposed(op: HloOp, x: Value, kernel: Value, padding: Sequence[Size]) -> Value:
     """ConvTranspose gives every position at which the kernel touches the spread-out input."""
     groups, ones = op.attribute("feature_group_count").value, [1] * (x.rank - 2)
     dilations, spatial = op.ints("rhs_dilation", ones), range(2, x.rank)
@@ -102,7 +102,7 @@ def _transposed(op: Operation, x: Value, kernel: Value, padding: Sequence[Size])
     return arrays.cut(result, {axis: (0, 2**62, step) for axis, step in strides if step != 1})
 
 
-def _convolution(op: Operation) -> Value:
+def _convolution(op: HloOp) -> Value:
     x, kernel, *given = op.operands
     if op.attribute("batch_group_count").value != 1:
         raise Unsupported("with batch groups")

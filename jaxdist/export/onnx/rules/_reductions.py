@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Operation, Region, Rule
+from jaxdist.export.onnx._walk import HloOp, Region, Rule
 from jaxdist.export.onnx.rules._elementwise import direction
 
 _ARG_EXTREME = ["compare", "compare", "or", "compare", "compare", "and", "or", "select", "select"]
@@ -77,7 +77,7 @@ def reduce(x: Value, initial: Value, region: Region, axes: Sequence[int]) -> Val
     return result if is_identity(initial, region) else region(result, initial)[0]
 
 
-def _arg_extreme(op: Operation) -> list[Value]:
+def _arg_extreme(op: HloOp) -> list[Value]:
     """Serves `argmax` and `argmin`, which choose the first NaN, or else the first extreme."""
     x, positions = op.operands[:2]
     (axis,), is_max = op.ints("dimensions"), direction(op.regions[0].ops[0]) == "GT"
@@ -91,7 +91,7 @@ def _arg_extreme(op: Operation) -> list[Value]:
     return [node("Squeeze", value, [axis]) for value in chosen]
 
 
-def _reduce(op: Operation) -> Value | list[Value]:
+def _reduce(op: HloOp) -> Value | list[Value]:
     (region,) = op.regions
     if len(op.operands) == 2:
         x, initial = op.operands

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdist.export.onnx import _arrays as arrays
 from jaxdist.export.onnx._arrays import Size
 from jaxdist.export.onnx._graph import Unsupported, Value, cast, node
-from jaxdist.export.onnx._walk import Operation, Region, Rule
+from jaxdist.export.onnx._walk import HloOp, Region, Rule
 from jaxdist.export.onnx.rules._reductions import is_identity, reduce, running
 
 
@@ -111,7 +111,7 @@ def _slide(x: Value, initial: Value, region: Region, axis: int, window: _Window)
 
 
 def _reduce_windows(
-    op: Operation, settings: Sequence[Sequence[Size]], padding: Sequence[Size]
+    op: HloOp, settings: Sequence[Sequence[Size]], padding: Sequence[Size]
 ) -> Value:
     if len(op.mlir.results) != 1:
         raise Unsupported("of several arrays at once")
@@ -133,14 +133,14 @@ def _reduce_windows(
     return x if moving or neutral else region(x, initial)[0]
 
 
-def _reduce_window(op: Operation) -> Value:
+def _reduce_window(op: HloOp) -> Value:
     rank = op.operands[0].rank
     names = ("window_dimensions", "window_strides", "base_dilations", "window_dilations")
     settings = [op.ints(name, [1] * rank) for name in names]
     return _reduce_windows(op, settings, op.ints("padding", [0, 0] * rank))
 
 
-def _dynamic_reduce_window(op: Operation) -> Value:
+def _dynamic_reduce_window(op: HloOp) -> Value:
     *settings, padding = map(arrays.elements, op.operands[-5:])
     return _reduce_windows(op, settings, padding)
 
