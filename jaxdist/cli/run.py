@@ -68,7 +68,7 @@ def _nested_list(array: Any) -> Any:
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         array = np.stack([array.real, array.imag], axis=-1)
     if jnp.issubdtype(array.dtype, jnp.floating):
-        array = np.where(np.isfinite(array), array.astype(np.float64).astype(object), None)
+        array = np.ma.masked_invalid(array.astype(np.float64))  # `tolist` makes those None.
     return array.tolist()
 
 

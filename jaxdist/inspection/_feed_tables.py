@@ -137,7 +137,7 @@ def _may_be_header(layout: tables.Table) -> bool:
         return False
     steps = set(np.diff(list(map(int, first))).tolist())
     years = [cell for cell in first + below if re.fullmatch(r"(1[89]|20)\d\d", cell)]
-    has_fractions = not all(cell.isdecimal() for cell in below)
+    has_fractions = not all(cell.lstrip("+-").isdecimal() for cell in below)
     are_years = years == first and (has_fractions or len(first) > 1) and 0 not in steps
     is_even = len(first) > 2 and len(steps) == 1 and 0 not in steps and has_fractions
     is_quoted = re.match(rb'[^\n"]{0,3}"[^\n]*\n[^"]{2}', layout.content)

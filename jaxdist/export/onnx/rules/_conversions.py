@@ -30,12 +30,13 @@ def floats_of(op: HloOp, dtype: Any) -> np.ndarray:
 
 def _constant(op: HloOp) -> Value:
     attribute, declared = op.attribute("value"), shape_and_dtype(op.mlir.result.type)[1]
+    shape = [size or 0 for size in op.shape]
     if not attribute.is_splat:
         values = floats_of(op, declared) if declared == jnp.bfloat16 else np.array(attribute)
-        return op.graph.constant(values.reshape(op.sizes), op.dtype)
+        return op.graph.constant(values.reshape(shape), op.dtype)
     element = np.array(attribute.get_splat_value().value).astype(op.dtype)
     if len(attribute) <= _MAX_REPEATS:
-        return op.graph.constant(np.full(op.sizes, element), op.dtype)
+        return op.graph.constant(np.full(shape, element), op.dtype)
     compact = op.graph.constant(element, op.dtype)
     return dataclasses.replace(expand(compact, op.sizes), compact=compact)
 
