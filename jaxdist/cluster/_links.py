@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from jaxdist._compat.host import private_cpu_device
 from jaxdist.cluster import _join, health
 from jaxdist.cluster._gather import gather
 
@@ -96,7 +97,8 @@ class Links:
         import jax
         from jax.experimental import transfer
 
-        device, host = jax.local_devices(backend="cpu")[0], _join.own_address()
+        # Under JAX_PLATFORMS=cuda there is no CPU backend to ask.
+        device, host = private_cpu_device(), _join.own_address()
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
         self._host = jax.sharding.SingleDeviceSharding(device)
         self._server = transfer.start_transfer_server(device.client, address, [address])
