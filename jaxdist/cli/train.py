@@ -240,7 +240,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
 
     import jax
 
-    from jaxdist import cluster
+    from jaxdist import cluster, recipes
 
     leads = jax.process_index() == 0
     earlier = _workdir.earlier_settings(workdir) if leads else None
@@ -313,7 +313,10 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         logits = trainer.predict(state, [rows], lambda model, rows: model(rows["x"]))
         with cluster.busy("writing the step's program"):
             if leads:
-                trainer.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
+                # The recipe's own loss may use kernels that JAX cannot store.
+                loss_fn = recipes.Recipe.loss_fn
+                plain = jaxdist.DataParallel(loss_fn, recipe.optimizer, strategy, **options)
+                plain.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
         # A large model has no room beside the state, nor beside the loaded one.
         cluster.release_stranded_memory(always=True)
         model = trainer.model(state, gather=True)

@@ -1,5 +1,6 @@
 """A byte-level transformer, for any text file."""
 
+import functools
 import hashlib
 import os
 import pathlib
@@ -7,6 +8,7 @@ import sysconfig
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -18,6 +20,14 @@ from jaxdist.recipes._transformer import BYTES, LanguageModel, has_fast_bfloat16
 _MAX_TEST_BYTES = 1 << 15
 _PROMPT_BYTES, _SAMPLE_BYTES = 64, 300
 _TEMPERATURE = 0.8
+
+
+class _RecipeWithCudnn(Recipe):
+    """Only its loss uses cuDNN's attention. The model, and `Recipe.loss_fn`, can be stored."""
+
+    @staticmethod
+    def loss_fn(model: Callable[..., jax.Array], batch: Batch, key: jax.Array) -> jaxdist.Loss:
+        return Recipe.loss_fn(functools.partial(model, cudnn=True), batch, key)
 
 
 def _standard_library() -> bytes:
@@ -60,6 +70,7 @@ def language_model(
     width: int = 192,
     heads: int = 4,
     context: int = 64,
+    device: jax.Device | None = None,
 ) -> Recipe:
     """Returns the language model and its data. Its loss is in nats a byte.
 
@@ -73,6 +84,8 @@ def language_model(
         width: The size of a byte's vector, which `heads` must divide.
         heads: The number of attention heads.
         context: The bytes in a window.
+        device: One of those that will train it, which decides the type and the attention to use.
+            By default JAX's first.
 
     Raises:
         ValueError: If the file is not text, or is too short for one training and one test window.
@@ -95,7 +108,9 @@ def language_model(
         return {"x": x, "y": y}
 
     x_test, y_test = _windows(test, np.arange(0, len(test) - 1, context), context)
-    return Recipe(
+    device = device or jax.devices()[0]
+    has_cudnn = device.platform == "gpu" and has_fast_bfloat16(device)
+    return (_RecipeWithCudnn if has_cudnn else Recipe)(
         make_model=lambda: LanguageModel(depth, width, heads, nnx.Rngs(seed)),
         batch_size=batch_size,
         learning_rate=learning_rate,
@@ -107,5 +122,5 @@ def language_model(
         data_digest=hashlib.sha256(content).hexdigest(),
         sample=lambda model: _continue(model, x_test[0, -_PROMPT_BYTES:], seed),
         tokens_per_row=context,
-        compute_dtype="bfloat16" if has_fast_bfloat16() else None,
+        compute_dtype="bfloat16" if has_fast_bfloat16(device) else None,
     )
