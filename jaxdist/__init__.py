@@ -44,9 +44,11 @@ if TYPE_CHECKING:
     from jaxdist.sync import Strategy as Strategy
     from jaxdist.sync import StrategyState as StrategyState
     from jaxdist.sync import assign_group_by_size as assign_group_by_size
+    from jaxdist.targets import target_devices as target_devices
     from jaxdist.training import DataParallel as DataParallel
     from jaxdist.training import check_drift as check_drift
     from jaxdist.training import check_equivalence as check_equivalence
+    from jaxdist.training import choose_layout as choose_layout
     from jaxdist.training import choose_strategy as choose_strategy
 
 _NAMES = {
@@ -78,7 +80,14 @@ _NAMES = {
     "losses": ("Loss", "Statistic", "auc", "click_through"),
     "data": ("unsplit",),
     "states": ("TrainState",),
-    "training": ("DataParallel", "check_drift", "check_equivalence", "choose_strategy"),
+    "training": (
+        "DataParallel",
+        "check_drift",
+        "check_equivalence",
+        "choose_layout",
+        "choose_strategy",
+    ),
+    "targets": ("target_devices",),
     "checkpoints": ("Checkpoints",),
     "loop": ("fit",),
 }

@@ -13,12 +13,13 @@ import jaxdist
 ROOT = pathlib.Path(jaxdist.__file__).parent
 COMMON = {"_names", "_compat", "_memo", "_nans", "_files", "__version__"}
 PLACING = {"replicas", "cluster", "platforms", "placement"}
-STEPS = PLACING | {"jaxprs", "sync", "losses", "data", "options", "states"}
+STEPS = PLACING | {"jaxprs", "sync", "losses", "data", "options", "states", "targets"}
 CORE = STEPS | {"steps", "program", "training", "export", "inspection"}
 MAY_IMPORT = {
     "_compat": set(),
     "jaxprs": set(),
     "platforms": set(),
+    "targets": set(),
     "replicas": set(),
     "cluster": set(),
     "program": set(),

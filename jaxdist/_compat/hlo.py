@@ -1,64 +1,146 @@
-"""Reads the collectives of a compiled program, which JAX shows only as text."""
+"""Reads the instructions of a compiled program, which JAX shows only as text."""
 
 import math
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
-_COLLECTIVE = re.compile(
-    r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\("
-)
-_SHAPE = re.compile(r"\b(?:pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
-_CALLED = re.compile(r"(?:body|calls|to_apply|_computations?)=(\{[^}]*\}|%?[\w.-]+)")
-_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+import numpy as np
+
+_HEAD = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
+_ARRAY = re.compile(r"\b(pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
+_NAME = re.compile(r"%([\w.-]+)")
 
 
-class Collective(NamedTuple):
-    kind: str
-    nbytes: float  # Of one device's operands.
-    devices: int  # That take part together.
-    times: int  # In a call. A loop of unknown length counts as one round.
+class Shape(NamedTuple):
+    dtype: str  # As XLA spells it, such as "bf16".
+    bits: int
+    sizes: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def nbytes(self) -> float:
+        return self.size * self.bits / 8
 
 
-def collectives(text: str, devices: int) -> Iterator[Collective]:
-    found = _COMPUTATION.findall(text)
-    bodies = {name: body for _, name, body in found}
+class Instruction(NamedTuple):
+    name: str
+    opcode: str
+    results: tuple[Shape, ...]  # A tuple's arrays, flattened.
+    operands: tuple[str, ...]
+    attributes: str
 
-    def walk(name: str, times: int) -> Iterator[Collective]:
-        for line in bodies.get(name, "").splitlines():
-            if match := _COLLECTIVE.search(line):
-                yield _collective(match[1], match[2], match[3], _group_size(line) or devices, times)
-            trips = _TRIPS.search(line)
-            for called in re.findall(r"[\w.-]+", " ".join(_CALLED.findall(line))):
-                yield from walk(called, times * (int(trips[1]) if trips else 1))
+    @property
+    def nbytes(self) -> float:
+        return sum(shape.nbytes for shape in self.results)
 
-    return walk(next(name for entry, name, _ in found if entry), 1)
+    @property
+    def called(self) -> list[str]:
+        """The computations that it runs: a fusion's, a loop's body, or the branches."""
+        keys = "to_apply" if self.opcode == "call" else r"body|calls|\w+_computations?"
+        found = re.findall(rf"\b(?:{keys})=(\{{[^}}]*\}}|%[\w.-]+)", self.attributes)
+        return _NAME.findall(" ".join(found))
+
+    @property
+    def trips(self) -> int | None:
+        """The rounds of a loop, if the compiler knows them."""
+        found = self._find(r'"known_trip_count":\s*\{"n":\s*"(\d+)"')
+        return None if found is None else int(found)
+
+    @property
+    def target(self) -> str:
+        """The library function of a custom call."""
+        return self._find(r'custom_call_target="([^"]*)"') or ""
+
+    @property
+    def is_sync(self) -> bool:
+        """Whether the devices wait for a collective, although it is spelt as started."""
+        return '"is_sync":true' in self.attributes
+
+    @property
+    def scores(self) -> int:
+        """The scores that cuDNN's attention computes. It skips those that a causal mask hides."""
+        sizes = self._find(r'"intermediate_tensor_shape":.*?"dimensions":\s*\[(.*?)\]') or "0"
+        is_causal = "CAUSAL" in (self._find(r'"mask_type":\s*"(\w+)"') or "")
+        return math.prod(_numbers(sizes)) // (2 if is_causal else 1)
+
+    @property
+    def contracted_axes(self) -> list[int]:
+        """The axes of a matrix product's left operand that are summed over."""
+        return _numbers(self._find(r'lhs_contracting_dim(?:s=\{|ensions":\s*\[)([^\]}]*)') or "")
+
+    @property
+    def dim_labels(self) -> list[str]:
+        """What each axis of a convolution's input, kernel and output is, as in "b01f"."""
+        return re.split("_|->", self._find(r"dim_labels=([\w>-]+)") or "")
+
+    @property
+    def group(self) -> tuple[int, ...] | None:
+        """The first set of devices that run a collective together; None for all of them."""
+        if listed := self._find(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}"):
+            return tuple(_numbers(listed))
+        if tiled := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", self.attributes):
+            return tuple(_iota(tiled[2])[: int(tiled[1])].tolist())
+        mesh = re.search(r"replica_groups=mesh\[(.*?)\](.*?) \{(.*?)\}", self.attributes)
+        return _group_in_mesh(*mesh.groups()) if mesh else None
+
+    def _find(self, pattern: str) -> str | None:
+        match = re.search(pattern, self.attributes)
+        return match[1] if match else None
 
 
-def _collective(result: str, kind: str, start: str | None, devices: int, times: int) -> Collective:
-    sizes = [
-        int(bits or 8) / 8 * math.prod(int(size) for size in shape.split(",") if size)
-        for bits, shape in _SHAPE.findall(result)
-    ]
-    nbytes = sum(sizes)
-    if start and kind != "all-reduce":  # Its result repeats the operands before the outputs.
-        nbytes = sum(sizes[: len(sizes) // 2]) if kind == "all-gather" else sizes[0]
-    elif kind == "all-gather":
-        nbytes /= devices
-    elif kind == "reduce-scatter":
-        nbytes *= devices
-    return Collective(kind.replace("-", "_"), nbytes, devices, times)
+Computation = dict[str, Instruction]  # In the order in which they run. The result is the last.
 
 
-def _group_size(line: str) -> int | None:
-    """Reads `replica_groups` in each of XLA's three spellings."""
-    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", line):
-        return listed[1].count(",") + 1
-    if tiled := re.search(r"replica_groups=\[\d+,(\d+)\]", line):
-        return int(tiled[1])
-    if mesh := re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", line):
-        sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))
-        axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2])
-        return math.prod(int(part or sizes[axis]) for axis, part in axes)
-    return None
+class Module(NamedTuple):
+    computations: dict[str, Computation]
+    entry: str
+
+
+def parse(text: str) -> Module:
+    computations: dict[str, Computation] = {}
+    current: Computation = {}
+    entry = ""
+    for line in text.splitlines():
+        if head := _HEAD.match(line):
+            current = computations[head[2]] = {}
+            entry = head[2] if head[1] else entry
+        elif match := _INSTRUCTION.match(line):
+            name, result, opcode, operands, attributes = match.groups()
+            results = tuple(
+                Shape(dtype, int(bits or 8), tuple(_numbers(sizes)))
+                for dtype, bits, sizes in _ARRAY.findall(result)
+            )
+            names = tuple(_NAME.findall(operands))
+            current[name] = Instruction(name, opcode, results, names, attributes)
+    if not computations.get(entry):
+        raise ValueError("This version of JAX prints compiled programs in a way that is not known.")
+    return Module(computations, entry)
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _iota(text: str) -> np.ndarray:
+    """Reads device numbers that are written as `[4,2]T(1,0)`: a range, reshaped and transposed."""
+    sizes, _, order = text.partition("T")
+    numbers = np.arange(math.prod(_numbers(sizes))).reshape(_numbers(sizes))
+    return numbers.transpose(_numbers(order) or range(numbers.ndim)).ravel()
+
+
+def _group_in_mesh(mesh: str, order: str, chosen: str) -> tuple[int, ...]:
+    """A group runs along some axes. `'x':(2)4` is the 4 that follow 2 in the factors of x."""
+    sizes = {axis: int(size) for axis, size in re.findall(r"'(\w+)'=(\d+)", mesh)}
+    strides = {axis: math.prod([*sizes.values()][i + 1 :]) for i, axis in enumerate(sizes)}
+    places = np.zeros(1, int)
+    for axis, before, part in re.findall(r"'(\w+)'(?::\((\d+)\)(\d+))?", chosen):
+        size = int(part or sizes[axis])
+        stride = strides[axis] * sizes[axis] // (int(before or 1) * size)
+        places = (places[:, None] + stride * np.arange(size)).ravel()
+    if "device_ids" in order:
+        places = (_iota(order) if "[" in order else np.array(_numbers(order)))[places]
+    return tuple(places.tolist())

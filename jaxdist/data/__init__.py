@@ -1,6 +1,6 @@
 """Batches: their checks, their padding, and the rows that each device gets."""
 
-from jaxdist.data._batch import Batch, checksum_fact
+from jaxdist.data._batch import Batch, checksum_fact, shapes_of
 from jaxdist.data._local_batch import LocalBatch, LocalBatches
 from jaxdist.data._prefetch import prefetch
 from jaxdist.data._shapes import (
@@ -29,5 +29,6 @@ __all__ = [
     "map_rows",
     "prefetch",
     "row_marks",
+    "shapes_of",
     "unsplit",
 ]

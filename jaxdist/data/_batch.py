@@ -141,6 +141,21 @@ class Batch:
         return f"{total:08x}"
 
 
+def shapes_of(batch: Any, mesh: Mesh) -> BatchShapes:
+    """Checks a global batch in which any array may be a `ShapeDtypeStruct`."""
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(as_pytree(batch))
+    abstract = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+    found = []
+
+    def check(traced: Mapping[int, Any]) -> None:
+        filled = treedef.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        found.append(Batch(filled, mesh).shapes)
+
+    jax.eval_shape(check, {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in abstract.items()})
+    return found[0]
+
+
 def checksum_fact(checksum: int) -> dict[str, str]:
     """Returns the checksum of one or more batches as a fact for `cluster.require_same`."""
     return {"checksum of the batches (rows of one process go in `local_batch`)": f"{checksum:08x}"}

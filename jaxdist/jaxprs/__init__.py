@@ -4,6 +4,7 @@ from jaxdist.jaxprs._axes import with_axis_names
 from jaxdist.jaxprs._collectives import collectives
 from jaxdist.jaxprs._elementwise import Analysis, Formula, Slot
 from jaxdist.jaxprs._finite import always_spoiling
+from jaxdist.jaxprs._inputs import with_changed_slices, with_given
 from jaxdist.jaxprs._origins import (
     forwarded,
     is_copy,
@@ -13,12 +14,14 @@ from jaxdist.jaxprs._origins import (
     zero_outputs,
 )
 from jaxdist.jaxprs._precision import with_narrow_products, with_unrounded
+from jaxdist.jaxprs._products import flops
 from jaxdist.jaxprs._search import is_finite, search
 from jaxdist.jaxprs._source import line_of
 from jaxdist.jaxprs._walk import (
     all_equations,
     bodies,
     bodies_with_places,
+    edited,
     equations,
     evaluate,
     first_uses,
@@ -39,9 +42,11 @@ __all__ = [
     "bodies",
     "bodies_with_places",
     "collectives",
+    "edited",
     "equations",
     "evaluate",
     "first_uses",
+    "flops",
     "forwarded",
     "inputs_read",
     "is_copy",
@@ -55,6 +60,7 @@ __all__ = [
     "terms",
     "uses_axis",
     "with_axis_names",
+    "with_changed_slices",
     "with_given",
     "with_narrow_products",
     "with_outputs",

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import jax
 from jax.sharding import Mesh
 
+from jaxdist._compat import cuda
+
 # What a program is made of: buckets of our own, sharded weights, or neither.
 Tuning = Literal["buckets", "sharded", "plain"]
 
@@ -25,18 +27,32 @@ class Platform:
         branches_cheaply: Whether a `cond` costs next to nothing. An accelerator waits for its host.
         uncopied_bytes: From this size on, a message of its own costs less than the copy of an
             array into a bucket.
+        merged_bytes: From this size on, an array stays in its bucket but is not copied there: XLA
+            merges its collective with the bucket's.
+        splits_first_axis: Whether a weight is best split along its first long axis. To gather along
+            another one costs a transposition.
         widens_bfloat16: Whether XLA sends float32 for a collective of bfloat16.
         adopts_host_memory: Whether a device may keep the NumPy memory that it is given.
         leaves_weights_split: Whether large weights may stay split for speed alone.
+        sums_bfloat16: Whether gradients that were computed in bfloat16 are also summed in it.
+        overlaps: Whether collectives travel while the device computes, if they are put in order.
+        scatters_between_processes: Whether its reduce-scatter is sound there.
+        compiler_scatters: Whether XLA makes a reduce-scatter of a sum that is only used in parts.
         queued_bytes: The most scratch memory of the calls that wait in a queue, if they hold it.
     """
 
     options: Mapping[Tuning, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     branches_cheaply: bool = False
     uncopied_bytes: float = math.inf
+    merged_bytes: float = math.inf
+    splits_first_axis: bool = False
     widens_bfloat16: bool = False
     adopts_host_memory: bool = False
     leaves_weights_split: bool = False
+    sums_bfloat16: bool = False
+    overlaps: bool = False
+    scatters_between_processes: bool = True
+    compiler_scatters: bool = True
     queued_bytes: int | None = None
 
     def compiler_options(self, tuning: Tuning) -> dict[str, Any]:
@@ -53,10 +69,16 @@ class Platform:
         return depth, scratch > 4 * self.queued_bytes
 
 
-# XLA would merge the buckets into one all-reduce. On a GPU that could not overlap the backward
-# pass, and on a CPU it holds two copies of all gradients at once.
+# XLA would merge the buckets into one all-reduce, which holds two copies of all gradients at once.
 _NO_MERGING = {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"}
-_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_ANY_GPU = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    # Shared tuning makes a compilation wait for all other processes, so one alone would hang.
+    "xla_gpu_shard_autotuning": False,
+}
+# XLA's model of Hopper and later cards takes the network for fast, and starts collectives too late
+# for one that is not. The simple model starts each one about five products ahead.
+_EARLY = {**_ANY_GPU, "xla_gpu_enable_analytical_sol_latency_estimator": False}
 
 _PLATFORMS = {
     "cpu": Platform(
@@ -73,16 +95,43 @@ _PLATFORMS = {
         widens_bfloat16=True,
         adopts_host_memory=True,
         leaves_weights_split=True,
+        # Gloo's returned wrong numbers, now and then, on JAX 0.10.2.
+        scatters_between_processes=jax.__version_info__ >= (0, 12, 1),
+        compiler_scatters=False,
         queued_bytes=2**24,
     ),
     "gpu": Platform(
         options={
-            "buckets": {"xla_gpu_all_reduce_combine_threshold_bytes": 0, **_OVERLAP},
-            "sharded": _OVERLAP,
+            # Each bucket waits for the one before it, so XLA can merge only within one.
+            "buckets": {
+                **_EARLY,
+                "xla_gpu_all_reduce_combine_threshold_bytes": 2**33,
+                "xla_gpu_all_gather_combine_threshold_bytes": 2**33,
+                "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**33,
+                "xla_disable_hlo_passes": "all-reduce-contiguous",
+            },
+            # XLA would merge all scatters into one, after the backward pass. The limits count the
+            # bytes of the result, which for a scatter is one device's part.
+            "sharded": {
+                **_EARLY,
+                "xla_gpu_all_gather_combine_threshold_bytes": 2**22,
+                "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**18,
+            },
+            "plain": _ANY_GPU,
         },
+        merged_bytes=2**20,
+        splits_first_axis=True,
+        sums_bfloat16=True,
+        overlaps=True,
     ),
 }
 _OTHER = Platform()
+_TARGET = dataclasses.replace(
+    _PLATFORMS["gpu"],
+    options={
+        name: {**own, **cuda.STAND_IN_OPTIONS} for name, own in _PLATFORMS["gpu"].options.items()
+    },
+)
 
 
 def platform_named(name: str) -> Platform:
@@ -91,4 +140,5 @@ def platform_named(name: str) -> Platform:
 
 def platform_of(mesh: Mesh | None) -> Platform:
     """Returns the platform of a mesh's devices, or of the default ones."""
-    return platform_named(jax.default_backend() if mesh is None else mesh.devices.flat[0].platform)
+    device = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
+    return _TARGET if cuda.is_compile_only(device) else platform_named(device.platform)

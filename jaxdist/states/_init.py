@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist import _names, cluster, jaxprs, placement
+from jaxdist import _names, cluster, jaxprs, placement, targets
 from jaxdist.options import Options
 from jaxdist.placement import WHOLE
 from jaxdist.states._buffers import Key, Values, keyed
@@ -29,8 +29,8 @@ from jaxdist.sync import Strategy
 
 
 def planned_layout(options: Options, model: Any) -> Layout:
-    """Returns the layout that `initial_state` gives to a model. It moves no array."""
-    return _layout_of(options, given_model(model, options.user_mesh))
+    """Returns the layout that `initial_state` gives to a model. It needs only shapes."""
+    return _layout_of(options, given_model(model, options.user_mesh, needs_values=False))
 
 
 def _layout_of(options: Options, given: GivenModel) -> Layout:
@@ -40,6 +40,11 @@ def _layout_of(options: Options, given: GivenModel) -> Layout:
 
 
 def initial_state(options: Options, model: Any, seed: int) -> TrainState:
+    if targets.is_target(options.replicas.devices[0]):
+        raise ValueError(
+            "Target devices cannot hold a state or run a step. Give the model to `explain` in "
+            "place of a state, or make the trainer with real devices."
+        )
     source = given_model(model, options.user_mesh)
     layout = _layout_of(options, source)
     if options.mesh is None and not options.shard_weights:

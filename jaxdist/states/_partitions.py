@@ -12,6 +12,7 @@ from jaxdist.placement import WHOLE, Topology, is_key
 
 # Gathering an array takes a message, which costs more than a smaller one's memory is worth.
 _LEAST_SPLIT = 2**13
+_LONG = 256  # A shorter axis may count layers.
 
 
 def axes_of(partition: PartitionSpec, rank: int) -> list[tuple[str, ...]]:
@@ -44,7 +45,9 @@ def split_further(topology: Topology, spec: Any, partition: PartitionSpec = WHOL
         ways = topology.ways(axes[i] + unused)
         # The first of several axes may stack the layers of a scan, which would gather them all.
         may_stack = i == 0 and len(axes) > 2
-        return not may_stack, -(-spec.shape[i] % ways) / spec.shape[i], not axes[i], spec.shape[i]
+        size = spec.shape[i]
+        length = min(size, _LONG) if topology.platform.splits_first_axis else size
+        return not may_stack, -(-size % ways) / size, not axes[i], length
 
     axes[max(range(len(axes)), key=merit)] += unused
     return spec_of(axes)

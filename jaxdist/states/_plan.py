@@ -58,7 +58,7 @@ def plan_layout(
     is_kept = {"loss_scale": options.dtype == jnp.float16, "loss_weight": options.strategy.local}
     specs = {
         Key("step"): jax.ShapeDtypeStruct((), jnp.int32),
-        Key("seed"): seed_key(0),
+        Key("seed"): jax.eval_shape(lambda: seed_key(0)),
         **{k: np.array(first, np.float32) for k, first in FIRST_VALUES.items() if is_kept[k.field]},
         **keyed("model", model),
         **keyed("optimizer", _names.named_leaves(update.state)),

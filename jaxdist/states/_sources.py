@@ -49,13 +49,13 @@ class _Untraced:
     arrays: dict[str, Any]
 
 
-def given_model(model: Any, user_mesh: Mesh | None) -> GivenModel:
+def given_model(model: Any, user_mesh: Mesh | None, needs_values: bool = True) -> GivenModel:
     """Takes a model, or a function of no arguments that makes one."""
     if not (callable(model) and jax.tree_util.all_leaves([model])) or _names.modules(model):
-        return GivenModel(*_split(model))
+        return GivenModel(*_split(model, needs_values))
 
     def make() -> tuple[dict[str, Any], _Untraced]:
-        skeleton, arrays = _split(model())
+        skeleton, arrays = _split(model(), needs_values)
         traced = {name: a for name, a in arrays.items() if isinstance(a, jax.core.Tracer)}
         # What the function loads, and does not compute, must not become part of the program.
         return traced, _Untraced(skeleton, arrays | dict.fromkeys(traced))
@@ -78,7 +78,7 @@ def without_addresses(text: str) -> str:
     return re.sub(" at 0x[0-9a-f]+", "", text)
 
 
-def _split(model: Any) -> tuple[_names.Skeleton, dict[str, Any]]:
+def _split(model: Any, needs_values: bool) -> tuple[_names.Skeleton, dict[str, Any]]:
     if all(hasattr(model, name) for name in ("params", "tx", "opt_state")):
         raise TypeError(
             "The model is a flax TrainState, whose optimizer state would be trained as weights. "
@@ -92,8 +92,11 @@ def _split(model: Any) -> tuple[_names.Skeleton, dict[str, Any]]:
         )
     for name, array in arrays.items():
         if isinstance(array, jax.ShapeDtypeStruct):
-            raise TypeError(f"The weight {name!r} has a shape but no values. Initialize it first.")
-        if not isinstance(array, jax.Array):
+            if needs_values:
+                raise TypeError(
+                    f"The weight {name!r} has a shape but no values. Initialize it first."
+                )
+        elif not isinstance(array, jax.Array):
             narrowed(f"The weight {name!r}", np.empty(0, array.dtype))
     return skeleton, arrays
 

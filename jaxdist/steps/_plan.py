@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
+
+from jaxdist import cluster, jaxprs, targets
 from jaxdist._memo import memoized
 from jaxdist.data import BatchShapes, Form
 from jaxdist.options import LossFn, Options, keywords_of
@@ -27,6 +30,7 @@ from jaxdist.steps.loss import (
     trace_loss,
 )
 from jaxdist.steps.programs import Cause, DelayedSyncs, StepPlan
+from jaxdist.sync import GradAllReduce
 
 _IN_PLACE = (
     "its large weights outweigh the activations: they stay split over the devices, and the "
@@ -63,6 +67,11 @@ class Task:
             scopes=self.scopes,
         )
 
+    @functools.cached_property
+    def capacity(self) -> int | None:
+        """The bytes that each device has room for, if that is known."""
+        return targets.capacity(self.options.replicas.devices)
+
     @memoized
     def step(self, plan: StepPlan) -> Any:
         """Returns the one `TrainingStep` or `EvaluationStep` of all equal plans."""
@@ -76,13 +85,16 @@ class Task:
 
 
 @memoized
-def plan_step(task: Task, shapes: BatchShapes, sizes: tuple[int, ...] = ()) -> StepPlan:
+def plan_step(
+    task: Task, shapes: BatchShapes, sizes: tuple[int, ...] = (), has_room: bool = False
+) -> StepPlan:
     """Returns the step for a batch. It traces the loss, and needs no array and no real device.
 
     Args:
         task: What to compute.
         shapes: Of the batch.
         sizes: The numbers of rows, rising, that a smaller batch may be padded to.
+        has_room: Whether a device can hold all the sharded weights whole.
     """
     options, topology = task.options, task.layout.topology
     # A short batch follows a larger one, so that the state need not be moved for it.
@@ -90,22 +102,21 @@ def plan_step(task: Task, shapes: BatchShapes, sizes: tuple[int, ...] = ()) -> S
     if layout := _with_weights_in_place(task, shapes.form, size):
         return _on_whole_batch(task, shapes, Cause(_IN_PLACE), layout)
     if options.whole_option and not (task.training and options.replicas_are_processes):
-        return _on_whole_batch(task, shapes, Cause(f"the trainer was given {options.whole_option}"))
+        cause = Cause(f"the trainer was given {options.whole_option}")
+        gathered = _with_gathered_weights(task, shapes, sizes) if has_room else None
+        return gathered or _on_whole_batch(task, shapes, cause, keeps_gathered=has_room)
 
     # In an evaluation the strategy has no part.
     is_exact = options.batch_view == "auto" and (options.strategy.exact or not task.training)
     own, parts = shapes.by_replica(topology.width), options.micro_batches
-    least = -(-own.least_share() // parts)
-    for part in sorted({_part(task, size) for size in sizes}):
-        if part >= least and not _objection(task, own, part, is_exact):
-            return _padded(task, own, part)
-    if not (cause := _objection(task, own, least, is_exact)):
-        return _padded(task, own, least)
+    if isinstance(found := _padding(task, own, sizes, is_exact), StepPlan):
+        return found
     if is_exact:
-        return _on_whole_batch(task, shapes, cause)
-    if least == 1 and not _objection(task, own, 2, is_exact):  # Only one row is treated otherwise.
+        return _on_whole_batch(task, shapes, found)
+    # Only one row is treated otherwise.
+    if own.least_share() <= parts and not _objection(task, own, 2, is_exact):
         return _padded(task, own, 2)
-    return _true_sizes(task, own, cause)
+    return _true_sizes(task, own, found)
 
 
 @memoized
@@ -113,8 +124,25 @@ def next_step(
     task: Task, shapes: BatchShapes, sizes: tuple[int, ...]
 ) -> tuple[Any, str | None, tuple[int, ...]]:
     """Returns the step for a batch, any warning that goes with it, and the sizes after it."""
-    plan = plan_step(task, shapes, sizes)
+    plan = fitted_plan(task, shapes, sizes, agrees=task.layout.mesh.is_multi_process)
     return task.step(plan), plan.cause.warning, _sizes_after(task, plan, shapes, sizes)
+
+
+def fitted_plan(
+    task: Task, shapes: BatchShapes, sizes: tuple[int, ...], agrees: bool = False
+) -> StepPlan:
+    """Returns the plan that gathers sharded weights once or, if that does not fit, twice.
+
+    Only the compiler can tell. If it `agrees`, every process calls it, and all get the same.
+    """
+    # Where the devices' memory is unknown, sharded weights are taken to be short of it.
+    if not (task.layout.split_weights and task.capacity):
+        return plan_step(task, shapes, sizes)
+    plan = plan_step(task, shapes, sizes, True)
+    fits = not plan.keeps_gathered or task.step(plan).bytes_needed(shapes) <= task.capacity
+    if agrees:
+        fits = all(cluster.gather("whether the gathered weights fit", fits))
+    return plan if fits else plan_step(task, shapes, sizes)
 
 
 def _sizes_after(
@@ -129,6 +157,52 @@ def _sizes_after(
 def _part(task: Task, size: int) -> int:
     """Returns the rows of a replica's micro-batch, in a batch of that size."""
     return -(-size // (task.layout.replicas * task.options.micro_batches))
+
+
+def _padding(
+    task: Task, own: BatchShapes, sizes: tuple[int, ...], is_exact: bool
+) -> StepPlan | Cause:
+    """Returns the step that pads the batch, if it can to one of `sizes`, or why there is none."""
+    least = -(-own.least_share() // task.options.micro_batches)
+    for part in sorted({_part(task, size) for size in sizes}):
+        if part >= least and not _objection(task, own, part, is_exact):
+            return _padded(task, own, part)
+    return _objection(task, own, least, is_exact) or _padded(task, own, least)
+
+
+def _with_gathered_weights(
+    task: Task, shapes: BatchShapes, sizes: tuple[int, ...]
+) -> StepPlan | None:
+    """Returns the per-replica step on sharded weights, if the loss and the options allow it."""
+    options, layout = task.options, task.layout
+    is_plain = (
+        options.mesh is None and options.batch_view == "auto" and options.strategy._is_plain_mean
+    )
+    if not (is_plain and _may_scatter(layout)) or layout.update.uses_replica_axis:
+        return None
+    if isinstance(plan := _padding(task, shapes, sizes, is_exact=True), Cause):
+        return None
+    trace = plan.view.traces[0]
+    # The layers of a scan are better gathered one at a time, while the one before computes.
+    names, stacked = sorted(trace.inputs.model), jaxprs.scanned_inputs(trace.jaxpr)
+    others = {*(names[i] for i in stacked if i < len(names)), *trace.outputs.changed}
+    if (others | set(layout.skeleton.overwritten)) & layout.split_weights.keys():
+        return None
+    split = (b for b in layout.updated if b.partition and b.key.field == "model")
+    return dataclasses.replace(
+        plan,
+        program=programs.gathered_step,
+        tuning="buckets",
+        scattered=frozenset(split),
+        keeps_gathered=True,
+    )
+
+
+def _may_scatter(layout: Layout) -> bool:
+    """Whether a sum of gradients can leave each replica only its part. float16 sums overflow."""
+    platform, types = layout.topology.platform, layout.abstract.model
+    is_sound = platform.scatters_between_processes or not layout.mesh.is_multi_process
+    return is_sound and all(types[name].dtype != jnp.float16 for name in layout.trained)
 
 
 def _objection(task: Task, own: BatchShapes, part: int, is_exact: bool) -> Cause | None:
@@ -152,7 +226,8 @@ def _padded(task: Task, own: BatchShapes, part: int) -> StepPlan:
     shares_keys = verdict.has_shared_key and options.batch_view == "auto"
     trace = trace_loss(task.objective, own.form, part, replicas)
     trace = trace.with_own_draws(verdict.own_draws, replicas) if shares_keys else trace
-    view = Padded((trace,) * options.micro_batches, shares_keys)
+    pools_divisor = trace.summary.is_weighted and _gradient_dtype(task) == jnp.bfloat16
+    view = Padded((trace,) * options.micro_batches, shares_keys, pools_divisor)
     return _on_own_rows(task, view, Cause("the loss treats each row by itself"))
 
 
@@ -189,13 +264,16 @@ def _on_own_rows(task: Task, view: View, cause: Cause) -> StepPlan:
         (programs.local_step, SPLIT) if strategy.local else (programs.shared_step, WHOLE)
     )
     carried = strategy._delayed if layout.replicas > 1 else None
-    return StepPlan(
-        program, view, layout, tuning, strategy, cause, spec, task.options.donate, carried
-    )
+    plan = StepPlan(program, view, layout, tuning, strategy, cause, spec, task.options.donate)
+    return dataclasses.replace(plan, carried=carried, gradient_dtype=_gradient_dtype(task))
 
 
 def _on_whole_batch(
-    task: Task, shapes: BatchShapes, cause: Cause, in_place: Layout | None = None
+    task: Task,
+    shapes: BatchShapes,
+    cause: Cause,
+    in_place: Layout | None = None,
+    keeps_gathered: bool = False,
 ) -> StepPlan:
     options, layout, share = task.options, in_place or task.layout, shapes.least_share()
     traces, mixing = _whole_slices(task, shapes.form, shapes.size)
@@ -204,7 +282,8 @@ def _on_whole_batch(
     if not (in_place or options.shard_weights) and _may_stay_split(task):
         layout = with_split_state(layout)
     row_axes = () if in_place else layout.topology.batch_axes
-    view = Whole(traces, share, row_axes, shapes.split(share).real_rows() is not None)
+    has_gaps = shapes.split(share).real_rows() is not None
+    view = Whole(traces, share, row_axes, has_gaps, regathers=not keeps_gathered)
     # State that is split only for speed is faster with XLA's merged all-reduce.
     is_sharded = layout.split_weights or (layout.partitions and options.shard_optimizer)
     tuning: Tuning = "sharded" if is_sharded else "plain"
@@ -217,7 +296,25 @@ def _on_whole_batch(
             "Remove that collective: the gradient already covers all rows."
         )
     program = programs.sharded_step if is_global else programs.whole_step
-    return StepPlan(program, view, layout, tuning, options.strategy, cause, donates=options.donate)
+    return StepPlan(
+        program,
+        view,
+        layout,
+        tuning,
+        options.strategy,
+        cause,
+        donates=options.donate,
+        keeps_gathered=keeps_gathered,
+    )
+
+
+def _gradient_dtype(task: Task) -> Any:
+    """Returns the type in which replicas sum the gradients of an exact strategy, or None."""
+    options, strategy = task.options, task.options.strategy
+    if not (task.training and strategy.exact and isinstance(strategy, GradAllReduce)):
+        return None
+    is_narrow = task.layout.topology.platform.sums_bfloat16 and options.dtype == jnp.bfloat16
+    return options.dtype if is_narrow and strategy.wire_dtype is None else strategy.wire_dtype
 
 
 def _whole_slices(task: Task, form: Form, size: int) -> tuple[tuple[LossTrace, ...], str | None]:

@@ -76,6 +76,12 @@ class TrainingStep(Step):
             donate_argnums=(0,) if plan.donates else (),
         )
 
+    def bytes_needed(self, shapes: BatchShapes) -> int:
+        """Compiles the program, and returns all that it holds on each device at its peak."""
+        sizes = self.call.compile(*self.abstract_arguments(shapes)).memory_analysis()
+        kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        return kept + sizes.temp_size_in_bytes
+
     @functools.cached_property
     def with_all_syncs(self) -> "TrainingStep":
         """The step that also sends what this one leaves to `DelayedSyncs`."""

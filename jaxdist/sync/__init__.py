@@ -15,6 +15,7 @@ from jaxdist.sync._strategy import Strategy
 from jaxdist.sync._stream import SENT as SENT
 from jaxdist.sync._stream import WEIGHT_SUMS as WEIGHT_SUMS
 from jaxdist.sync._stream import Stream as Stream
+from jaxdist.sync._wire import in_turn as in_turn
 from jaxdist.sync._wrap import learning_rate as learning_rate
 
 # What users see. The names imported with `as` are for jaxdist's other packages.

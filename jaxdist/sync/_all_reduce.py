@@ -22,7 +22,8 @@ class GradAllReduce(Strategy):
         bucket_bytes: The size at which a bucket closes, or a list of sizes for successive
             buckets. By default 25 MiB, and on a CPU a weight of 1 MiB or more travels alone.
         wire_dtype: "bfloat16" or "float16" sends gradients in that type, in two messages a
-            bucket. They are summed in float32.
+            bucket. They are summed in float32. By default they travel in the weights' type, but on
+            a GPU in bfloat16 if that is the `compute_dtype`, as under `jit`. "float32" stops that.
         sparse_rows: Maps the name of an embedding table to the most rows that a replica touches
             in a step. Only those rows are sent. A step that touches more sends the whole table,
             so the result is always exact.
@@ -59,7 +60,7 @@ class GradAllReduce(Strategy):
 
     @property
     def exact(self) -> bool:
-        return self.wire_dtype is None and not self.local
+        return (self.wire_dtype is None or self.wire_dtype.itemsize == 4) and not self.local
 
     @property
     def _is_plain_mean(self) -> bool:
@@ -83,7 +84,7 @@ class GradAllReduce(Strategy):
             f"overflow/{name}": (_wire.touched_rows(grads[name]).sum() > limit).astype(jnp.float32)
             for name, limit in sparse.items()
         }
-        means, riders = exchange.mean(
+        means, riders = exchange._for_gradients().mean(
             {name: grad for name, grad in grads.items() if name not in sparse},
             {**riders, **overflows},
             bucket_bytes=self.bucket_bytes,

@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -66,6 +69,11 @@ class Exchange:
     _platform: Platform | None = None  # By default that of the default devices.
     _syncs_outside: bool = False  # Whether delayed syncs are carried outside of the step.
     _leaves_sums: bool = False  # Whether the caller of the hook divides, and `mean` does not.
+    _gradient_dtype: Any = None  # The type that plain gradients are summed in, if not their own.
+    _sum_dtype: Any = None  # The same for what `mean` gets.
+
+    def _for_gradients(self) -> "Exchange":
+        return dataclasses.replace(self, _sum_dtype=self._gradient_dtype)
 
     @property
     def _axis(self) -> Axis:
@@ -100,6 +108,10 @@ class Exchange:
         if self.size == 1:
             return means, rider_means
         wire_dtype = _settings.wire_dtype(wire_dtype)
+        sum_dtype = self._sum_dtype if wire_dtype is None else None
+        if wire_dtype is not None and wire_dtype.itemsize == 4:
+            sum_dtype, wire_dtype = wire_dtype, None
+        given, arrays = arrays, {name: _wire.cast(x, sum_dtype) for name, x in arrays.items()}
         buckets: list[tuple[list[str], list[str]]] = [
             (names, []) for names in self._plan(arrays, bucket_bytes)
         ]
@@ -116,21 +128,51 @@ class Exchange:
             else:
                 buckets.append(([], names))
 
-        for members, riding in buckets:
-            load, extra = [arrays[n] for n in members], [rider_means[n] for n in riding]
+        mean = functools.partial(_wire.mean, axis=self._axis, wide=sum_dtype is not None)
+        reduce: Any = self._axis.sum if self._leaves_sums else mean
+        uncopied = self._platform.merged_bytes if self._platform else math.inf
+
+        def send(members: list[str], riding: list[str], load: list[jax.Array]) -> list[jax.Array]:
+            extra = [rider_means[name] for name in riding]
             with self._log.bucket(members or riding):
                 if load and _narrows(load[0], wire_dtype):
                     parts = [load, extra] if extra else [load]
                     dtypes = [wire_dtype, *(array.dtype for array in extra[:1])]
-                    results = _wire.narrow_mean(parts, dtypes, self._axis)
-                elif self._leaves_sums:
-                    flat = self._axis.sum(_wire.flatten(load + extra))
-                    results = _wire.unflatten(flat, load + extra)
-                else:
-                    results = _wire.mean(load + extra, self._axis)
-            means.update(zip(members, results, strict=False))
+                    return _wire.narrow_mean(parts, dtypes, self._axis)
+                return _wire.on_flat(reduce, load + extra, uncopied)
+
+        sends = [functools.partial(send, *bucket) for bucket in buckets]
+        loads = [[arrays[name] for name in members] for members, _ in buckets]
+        for (members, riding), results in zip(buckets, self._in_turn(sends, loads), strict=True):
+            pairs = zip(members, results, strict=False)
+            means.update({name: result.astype(given[name].dtype) for name, result in pairs})
             rider_means.update(zip(riding, results[len(members) :], strict=True))
         return means, rider_means
+
+    def _own_sums(self, grads: Mapping[tuple[str, ...], jax.Array]) -> dict[Any, jax.Array]:
+        """Sums gradients, and returns this replica's part of each one's first axis.
+
+        The replicas must divide that axis. The keys name the weights that an array holds.
+        """
+        rank = {name: i for i, name in enumerate(self._backward_order)}
+        order = sorted(grads, key=lambda names: max(rank.get(name, 0) for name in names))
+
+        loads = [_wire.cast(grads[names], self._gradient_dtype) for names in order]
+        turns = _buckets.assign_group_by_size(loads, [False] * len(loads))
+
+        def send(turn: list[int], load: list[jax.Array]) -> list[jax.Array]:
+            with self._log.bucket([name for i in turn for name in order[i]]):
+                return [lax.psum_scatter(grad, self.axis_name, tiled=True) for grad in load]
+
+        sends = [functools.partial(send, turn) for turn in turns]
+        results = self._in_turn(sends, [[loads[i] for i in turn] for turn in turns])
+        pairs = zip(itertools.chain(*turns), itertools.chain(*results), strict=True)
+        return {order[i]: own.astype(grads[order[i]].dtype) for i, own in pairs}
+
+    def _in_turn(self, sends: Sequence[_wire.Send], loads: Sequence[Any]) -> list[list[jax.Array]]:
+        if self._platform is not None and self._platform.overlaps:
+            return _wire.in_turn(sends, loads)
+        return [send(load) for send, load in zip(sends, loads, strict=True)]
 
     def when(
         self, condition: jax.Array, then: Callable[[], T], otherwise: Callable[[], T], rate: float

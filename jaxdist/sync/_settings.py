@@ -49,10 +49,13 @@ def schedule(period: Any, fragments: Any, delay: Any) -> None:
 
 
 def wire_dtype(value: Any, scaled: bool = False) -> np.dtype | None:
-    """Returns the type that `value` names, or None for None. Only with `scaled` an integer."""
+    """Returns the type that `value` names, or None for None.
+
+    Only with `scaled` it may be an integer, and only without it float32.
+    """
     if value is None:
         return None
-    names = ("bfloat16", "float16", "int8", "int4")[: 4 if scaled else 2]
+    names = ("bfloat16", "float16", *(("int8", "int4") if scaled else ("float32",)))
     for dtype in map(jnp.dtype, names):
         if value in (dtype, dtype.name):
             return dtype

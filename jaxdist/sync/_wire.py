@@ -1,7 +1,7 @@
 """The collectives that average one bucket."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist.sync._axis import Axis
+
+Send = Callable[[list[jax.Array]], list[jax.Array]]
+
+
+def in_turn(sends: Sequence[Send], loads: Sequence[list[jax.Array]]) -> list[list[jax.Array]]:
+    """Sends each load after the one before it. Else XLA starts them late, and in any order."""
+    results: list[list[jax.Array]] = []
+    for send, load in zip(sends, loads, strict=True):
+        if results and load:
+            load, results[-1] = lax.optimization_barrier((load, results[-1]))
+        results.append(send(load))
+    return results
 
 
 def flatten(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -30,12 +42,31 @@ def widen(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
 
 
-def mean(arrays: Sequence[jax.Array], axis: Axis) -> list[jax.Array]:
-    """Averages arrays of one dtype with one `psum`."""
-    flat, size = flatten(arrays), axis.size
+def cast(array: jax.Array, dtype: Any) -> jax.Array:
+    """Gives a real floating array that type, if there is one."""
+    is_cast = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
+    return array.astype(dtype) if is_cast else array
+
+
+def on_flat(
+    fn: Callable[[jax.Array], jax.Array], arrays: Sequence[jax.Array], uncopied: float
+) -> list[jax.Array]:
+    """Applies `fn` to arrays laid end to end, but to each of `uncopied` bytes or more by itself."""
+    large = {i for i, array in enumerate(arrays) if array.nbytes >= uncopied}
+    small = [i for i in range(len(arrays)) if i not in large]
+    results: dict[int, jax.Array] = {}
+    for places in filter(None, [small, *([i] for i in sorted(large))]):
+        part = [arrays[i] for i in places]
+        results.update(zip(places, unflatten(fn(flatten(part)), part), strict=True))
+    return [results[i] for i in range(len(arrays))]
+
+
+def mean(flat: jax.Array, axis: Axis, wide: bool) -> jax.Array:
+    """Averages with one `psum`. If `wide`, the sum is divided in 32 bits or more."""
     if flat.dtype == jnp.float16:  # Its sum overflows easily.
-        return unflatten(axis.sum(flat / size), arrays)
-    return unflatten(axis.sum(flat) / size, arrays)
+        return axis.sum(flat / axis.size)
+    total = axis.sum(flat)
+    return (widen(total) if wide else total) / axis.size
 
 
 def narrow_mean(

@@ -8,8 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxdist import jaxprs
-from jaxdist._compat import hlo
+from jaxdist import jaxprs, targets
 from jaxdist.data import BatchShapes
 from jaxdist.placement import Topology
 from jaxdist.steps import TrainingStep
@@ -80,19 +79,13 @@ def _when(rate: float) -> str:
     return "every step" if rate == 1 else f"{rate:.3g} times a step"
 
 
-def _sent(kind: str, nbytes: float, devices: int) -> float:
-    """Returns what one device sends in a ring, given the bytes of its operand."""
-    others = (devices - 1) / devices
-    shares = {"all_reduce": 2 * others, "all_gather": devices - 1, "collective_permute": 1}
-    return nbytes * shares.get(kind, others)
-
-
 def measure(step: TrainingStep, shapes: BatchShapes) -> Traffic:
     topology, args = step.plan.layout.topology, step.abstract_arguments(shapes)
     buckets: Iterable[Bucket] = ()
-    if topology.mesh.size > 1 and step.plan.view.name == "whole":
-        found = hlo.collectives(step.call.compile(*args).as_text(), topology.mesh.size)
-        buckets = (Bucket((), (c.kind,), _sent(*c[:3]), c.times) for c in found)
+    is_compilers = step.plan.view.name == "whole" or step.plan.keeps_gathered
+    if topology.mesh.size > 1 and is_compilers:  # XLA adds collectives of its own.
+        found = targets.Schedule.read(step.call.compile(*args).as_text(), topology.mesh.size)
+        buckets = (Bucket((), (c.kind,), c.sent, times) for c, times in found.collectives)
     elif topology.replicas > 1:
         buckets = _traced_buckets(step.with_all_syncs.call.trace(*args), topology)
     return Traffic(repr(step.plan.strategy), topology.replicas, tuple(buckets))
@@ -108,6 +101,6 @@ def _traced_buckets(traced: Any, topology: Topology) -> Iterable[Bucket]:
         known = buckets.get(key, Bucket(names, (), 0, rate * times))
         is_widened = topology.platform.widens_bfloat16 and operand.dtype == jnp.bfloat16
         nbytes = operand.size * (4 if is_widened else operand.dtype.itemsize)
-        total = known.nbytes + _sent(kind, nbytes * topology.width, topology.replicas)
+        total = known.nbytes + targets.bytes_sent(kind, nbytes * topology.width, topology.replicas)
         buckets[key] = Bucket(names, (*known.collectives, kind), total, known.rate)
     return buckets.values()

@@ -214,9 +214,10 @@ class LoweredStepTest(parameterized.TestCase):
         self.assertEqual(products, 2)
 
     def test_xla_knows_the_gpu_options(self):
-        options = platforms.platform_named("gpu").compiler_options("buckets")
-        self.assertLen(options, 2)
-        self.assertEqual(jax.jit(jnp.negative).lower(1.0).compile(options)(1.0), -1.0)
+        for tuning in ("buckets", "sharded", "plain"):
+            options = platforms.platform_named("gpu").compiler_options(tuning)
+            self.assertIs(options["xla_gpu_shard_autotuning"], False)  # One rank may compile alone.
+            self.assertEqual(jax.jit(jnp.negative).lower(1.0).compile(options)(1.0), -1.0)
 
     def test_small_weights_share_buffers(self):
         params = {f"w{i}": np.ones(3, "f4") for i in range(50)}

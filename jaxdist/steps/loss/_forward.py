@@ -1,15 +1,17 @@
 """Wraps the loss: gathers sharded weights for it, and gives it an axis for its collectives."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
 from jaxdist import jaxprs
 from jaxdist.data import map_rows
+from jaxdist.placement import WHOLE
 from jaxdist.states import Layout, axes_of, spec_of
 from jaxdist.steps.loss._passes import Forward
 from jaxdist.steps.loss._trace import Inputs, LossTrace, Outputs
@@ -19,20 +21,22 @@ from jaxdist.steps.loss._trace import Inputs, LossTrace, Outputs
 _DONE_AGAIN = ("name", "sharding_constraint", "convert_element_type", "reshape", "transpose")
 
 
-def on_whole_batch(layout: Layout, row_axes: tuple[str, ...], trace: LossTrace) -> Forward:
-    fn: Forward = trace
+def on_whole_batch(
+    layout: Layout, row_axes: tuple[str, ...], regathers: bool, trace: LossTrace
+) -> Forward:
+    fn: Forward = _gathering(layout, trace, regathers) if row_axes else trace
     # A custom backward pass may use the axis although the forward pass does not.
     kinds = (eqn.primitive.name for eqn in jaxprs.all_equations(trace.jaxpr))
     if trace.uses_replica_axis or "custom_vjp_call" in kinds:
         fn = as_only_replica(fn, trace.axis_names)
-    return _gathering(layout, trace, fn) if row_axes else fn
+    return fn
 
 
 def on_own_rows(layout: Layout, trace: LossTrace) -> Forward:
-    def run(inputs: Inputs) -> Outputs:
-        return trace(inputs._replace(batch=map_rows(layout.topology.split_own_rows, inputs.batch)))
-
-    return _gathering(layout, trace, run)
+    if layout.topology.width == 1:  # A replica of one device has its weights whole.
+        return trace
+    fn, split = _gathering(layout, trace, regathers=True), layout.topology.split_own_rows
+    return lambda inputs: fn(inputs._replace(batch=map_rows(split, inputs.batch)))
 
 
 def as_only_replica(fn: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
@@ -48,30 +52,40 @@ def as_only_replica(fn: Callable[..., Any], names: Sequence[str]) -> Callable[..
     return functools.reduce(with_axis, names, fn)
 
 
-def _gathering(layout: Layout, trace: LossTrace, fn: Forward) -> Forward:
-    """Gathers each weight where the loss uses it, and once more for the backward pass.
+def _gathering(layout: Layout, trace: LossTrace, regathers: bool) -> Forward:
+    """Gathers each weight for the loss and, if it `regathers`, once more for the backward pass.
 
     Only the split over the batch's axes is undone. That over other axes is tensor parallelism.
     """
     if not (partitions := layout.split_weights):
-        return fn
-    sharding, batch_axes = layout.topology.sharding, layout.topology.batch_axes
-    stacked = jaxprs.scanned_inputs(trace.jaxpr)  # XLA gathers these a layer at a time.
+        return trace
+    topology, stacked = layout.topology, jaxprs.scanned_inputs(trace.jaxpr)
     place = {name: i for i, name in enumerate(sorted(trace.inputs.model))}
 
-    def gathered(name: str, weight: jax.Array, partition: Any) -> jax.Array:
-        # This constraint holds for the gradient too.
-        weight = lax.with_sharding_constraint(weight, sharding(partition))
-        axes = axes_of(partition, weight.ndim)
-        rest = [tuple(axis for axis in names if axis not in batch_axes) for names in axes]
-        if rest == axes or place[name] in stacked:
-            return weight
-        return checkpoint_name(
-            lax.with_sharding_constraint(weight, sharding(spec_of(rest))), "gathered"
-        )
+    def split(weight: jax.Array, spec: PartitionSpec) -> jax.Array:
+        return lax.with_sharding_constraint(weight, topology.sharding(spec))
+
+    def rest(name: str) -> list[tuple[str, ...]]:
+        axes = axes_of(partitions[name], trace.inputs.model[name].ndim)
+        return [tuple(axis for axis in names if axis not in topology.batch_axes) for names in axes]
+
+    def layer(name: str, weight: jax.Array) -> jax.Array:
+        if weight.shape == trace.inputs.model[name].shape[1:]:
+            return split(weight, spec_of(rest(name)[1:]))
+        return weight if any(rest(name)) else split(weight, WHOLE)
+
+    # Left to itself, XLA may keep a layer's weights split, and send far larger activations.
+    layers = {place[n]: functools.partial(layer, n) for n in partitions if place[n] in stacked}
+    fn = dataclasses.replace(trace, jaxpr=jaxprs.with_changed_slices(trace.jaxpr, layers))
+
+    def gathered(name: str, weight: jax.Array) -> jax.Array:
+        weight = split(weight, partitions[name])  # This holds for the gradient too.
+        return weight if place[name] in stacked else split(weight, spec_of(rest(name)))
 
     def run(inputs: Inputs) -> Outputs:
-        weights = {n: gathered(n, inputs.model[n], spec) for n, spec in partitions.items()}
+        weights = {name: gathered(name, inputs.model[name]) for name in partitions}
         return fn(inputs._replace(model=inputs.model | weights))
 
+    if not regathers:
+        return run
     return jax.checkpoint(run, policy=lambda primitive, *_, **__: primitive.name not in _DONE_AGAIN)

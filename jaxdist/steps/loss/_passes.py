@@ -11,6 +11,7 @@ from jax import lax
 from jaxdist.data import map_rows
 from jaxdist.losses import Sums, safe_divide
 from jaxdist.placement import is_key
+from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.states import Arrays, Layout, Tree, scaled
 from jaxdist.steps.loss._trace import Inputs, LossTrace, Outputs, cast_like
 
@@ -51,6 +52,7 @@ class Outset(NamedTuple):
     kept: Sequence[str] = ()
     loss_scale: jax.Array | None = None
     refolded: Sequence[str] = ()  # The streams that each micro-batch folds its number into.
+    pools_divisor: bool = False  # Whether all replicas divide their losses by the same number.
 
     def with_streams_folded(self, data: Any) -> "Outset":
         return self._replace(model=_folded(self.model, self.streams, data))
@@ -153,6 +155,7 @@ def _single(start: Outset, trace: LossTrace, forward: Forward, inputs: Inputs) -
         total = summed.sums["loss"]["total"]
         size = summed.magnitude if trace.summary.is_weighted else trace.summary.count
         divisor = jnp.asarray(size, total.dtype)
+        divisor = lax.pmean(divisor, REPLICA_AXIS) if start.pools_divisor else divisor
         mean = total / jnp.where(divisor == 0, 1, divisor)
         result = LossPass(summed.sums, {}, divisor, cast_like(changed, inputs.model))
         return mean if start.loss_scale is None else mean * start.loss_scale, result

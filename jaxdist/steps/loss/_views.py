@@ -33,6 +33,7 @@ class Whole:
         row_axes: The axes of the mesh that split the rows. With none, every device sees them all,
             and split weights stay where they are.
         has_gaps: Whether padding lies between the real rows, and not only after them.
+        regathers: Whether the backward pass gathers sharded weights again, to save memory.
     """
 
     name: ClassVar[str] = "whole"
@@ -42,6 +43,7 @@ class Whole:
     share: int
     row_axes: tuple[str, ...]
     has_gaps: bool
+    regathers: bool = True
 
     def assign(self, shapes: BatchShapes, topology: Topology) -> tuple[RowSplit, np.ndarray | None]:
         split = shapes.split(self.share)
@@ -54,7 +56,7 @@ class Whole:
             true_rows(topology, self.row_axes, batch, places, size),
             jnp.ones(size, bool),
             self.traces,
-            functools.partial(_forward.on_whole_batch, layout, self.row_axes),
+            functools.partial(_forward.on_whole_batch, layout, self.row_axes, self.regathers),
             arrange=lambda slices: topology.split_rows(slices, self.row_axes, axis=1),
         )
 
@@ -90,6 +92,8 @@ class Padded(_OwnRows):
         traces: The loss for each micro-batch.
         shares_keys: Whether that loss draws each row's random numbers with the replica's number,
             so that all can have the same keys. They then also make the same changes to the model.
+        pools_divisor: Whether the replicas agree on the size of a weighted loss before the backward
+            pass. Gradients that are summed in 16 bits then need no scaling, which would round them.
     """
 
     spreads: ClassVar[bool] = False
@@ -97,14 +101,16 @@ class Padded(_OwnRows):
 
     traces: tuple[LossTrace, ...]
     shares_keys: bool
+    pools_divisor: bool = False
 
     @property
     def has_one_divisor(self) -> bool:
         """Whether all replicas have divided their gradients by the same number."""
-        return not self.traces[0].summary.is_weighted
+        return self.pools_divisor or not self.traces[0].summary.is_weighted
 
     def run(self, layout: Layout, start: Outset, batch: Any, counts: jax.Array) -> LossPass:
         real = jnp.arange(self.share) < counts[0, 0]
+        start = start._replace(pools_divisor=self.pools_divisor)
         if self.shares_keys:
             forward = functools.partial(_forward.on_own_rows, layout)
             return _passes.run(start, batch, real, self.traces, forward)

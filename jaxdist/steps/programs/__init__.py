@@ -3,6 +3,7 @@
 from jaxdist.steps.programs._apply import Guard
 from jaxdist.steps.programs._delayed import DelayedSyncs
 from jaxdist.steps.programs._evaluation import evaluate_own_rows, evaluate_whole
+from jaxdist.steps.programs._gathered import gathered_step
 from jaxdist.steps.programs._local import local_step
 from jaxdist.steps.programs._report import Details, Metrics, StepReport
 from jaxdist.steps.programs._shared import shared_step
@@ -19,6 +20,7 @@ __all__ = [
     "StepReport",
     "evaluate_own_rows",
     "evaluate_whole",
+    "gathered_step",
     "local_step",
     "sharded_step",
     "shared_step",

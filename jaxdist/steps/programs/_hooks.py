@@ -46,14 +46,19 @@ class Hooks:
     @classmethod
     def of(cls, plan: StepPlan, tree: Tree, sums: Sums, counts: jax.Array) -> "Hooks":
         own = safe_divide(sums["loss"]["total"], sums["loss"]["weight"])
-        exchange = dataclasses.replace(
-            exchange_at(plan.layout, tree.step + 1),
-            loss=own * share_of_rows(counts).astype(own.dtype),
-            learning_rate=rate_of(plan.layout, tree),
-            _backward_order=_backward_order(plan.view.traces[0], plan.layout.skeleton.names),
-            _syncs_outside=plan.carried is not None,
+        loss = own * share_of_rows(counts).astype(own.dtype)
+        return cls.plain(plan, tree.step).having(
+            loss=loss, learning_rate=rate_of(plan.layout, tree)
         )
-        return cls(plan, exchange)
+
+    @classmethod
+    def plain(cls, plan: StepPlan, step: jax.Array) -> "Hooks":
+        """For a strategy that reads neither the loss nor the learning rate."""
+        return cls(plan, exchange_at(plan.layout, step + 1)).having(
+            _backward_order=backward_order(plan.view.traces[0], plan.layout.skeleton.names),
+            _syncs_outside=plan.carried is not None,
+            _gradient_dtype=plan.gradient_dtype,
+        )
 
     @property
     def buckets(self) -> Buckets:
@@ -108,7 +113,7 @@ def floating(changed: Arrays) -> Arrays:
     }
 
 
-def _backward_order(trace: LossTrace, names: tuple[str, ...]) -> list[str]:
+def backward_order(trace: LossTrace, names: tuple[str, ...]) -> list[str]:
     """A gradient is ready once the backward pass has reached the weight's first use."""
     used_at = dict(zip(sorted(trace.inputs.model), jaxprs.first_uses(trace.jaxpr), strict=False))
     return sorted((name for name in names if name in used_at), key=used_at.__getitem__)[::-1]

@@ -8,27 +8,30 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxdist import replicas
-from jaxdist.losses import Sums, safe_divide
+from jaxdist.losses import safe_divide
 from jaxdist.placement import is_key
 from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.states import Arrays, Tree, scaled
+from jaxdist.states import Arrays, Buffer, Tree, keyed, scaled
 from jaxdist.steps.loss import LossPass, training_start
 from jaxdist.steps.programs._apply import apply_update, unless
 from jaxdist.steps.programs._hooks import Hooks, floating, per_replica
 from jaxdist.steps.programs._report import Details, StepReport
 from jaxdist.steps.programs._step_plan import StepPlan
-from jaxdist.sync import StrategyState
+from jaxdist.sync import Exchange, StrategyState
 
 _SUMS = "loss and metric sums"
 
 
 class _Reduced(NamedTuple):
-    """What all replicas agree on. The batch's gradient is `grads * scale`."""
+    """The batch's gradient, over the divisor of `whole`.
 
-    grads: Arrays
-    scale: jax.Array
-    sums: Sums
-    changed: Arrays
+    Attributes:
+        whole: What all replicas agree on. It lacks the gradients that were scattered.
+        parts: This replica's part of each of those.
+    """
+
+    whole: LossPass
+    parts: dict[Buffer, jax.Array]
 
 
 @per_replica
@@ -38,8 +41,9 @@ def shared_step(
     layout, view = plan.layout, plan.view
     own = view.run(layout, training_start(layout, tree, view.traces), batch, counts)
     hooks = Hooks.of(plan, tree, own.sums, counts)
-    mean, state = _reduce(plan, hooks, own, tree.strategy)
-    applied = apply_update(layout, tree, *mean, guard)  # type: ignore[call-arg]
+    (mean, parts), state = reduced(plan, hooks, own, tree.strategy)
+    scale = safe_divide(mean.divisor, mean.sums["loss"]["weight"])
+    applied = apply_update(layout, tree, mean.grads, scale, mean.sums, mean.changed, guard)
 
     stepped = applied.counted._replace(strategy=unless(applied.skipped, tree.strategy, state))
     synced, _ = hooks.sync_parameters(stepped, {})
@@ -52,7 +56,7 @@ def shared_step(
     return report, synced._replace(model=model, strategy=state)
 
 
-def _reduce(
+def reduced(
     plan: StepPlan, hooks: Hooks, own: LossPass, state: StrategyState
 ) -> tuple[_Reduced, StrategyState]:
     view: Any = plan.view
@@ -63,7 +67,12 @@ def _reduce(
     is_plain = plan.strategy._is_plain_mean and not statistics
     leaves_sums = is_plain and all(x.dtype != jnp.float16 for x in (flat, *grads.values()))
     reducing = hooks.having(_leaves_sums=leaves_sums)
-    grads, riders, state = reducing.reduce_gradients(grads, {_SUMS: flat, **statistics}, state)
+    riders = {_SUMS: flat, **statistics}
+    parts: dict[Buffer, jax.Array] = {}
+    if plan.scattered:
+        grads, riders, parts = _scatter(plan, reducing.exchange, grads, riders)
+    else:
+        grads, riders, state = reducing.reduce_gradients(grads, riders, state)
     if hooks.exchange.size > 1 and riders[_SUMS] is flat:
         raise ValueError(
             f"{type(plan.strategy).__name__}.reduce_gradients must also average `riders`, the "
@@ -73,16 +82,49 @@ def _reduce(
     to_sum = 1 if leaves_sums else hooks.exchange.size
     sums = unravel(riders[_SUMS] * to_sum)
     changed = own.changed if view.shares_keys else _agreed(plan, own.changed, riders)
-    scale = safe_divide(divisor * to_sum, sums["loss"]["weight"])
-    return _Reduced(grads, scale, sums, changed), state
+    return _Reduced(LossPass(sums, grads, divisor * to_sum, changed), parts), state
+
+
+def split_axis(buffer: Buffer) -> int:
+    """Returns the axis along which the replicas divide a partitioned weight."""
+    return next(i for i, axes in enumerate(buffer.partition) if axes)
+
+
+def _scatter(
+    plan: StepPlan, exchange: Exchange, grads: Arrays, riders: Arrays
+) -> tuple[Arrays, Arrays, dict[Buffer, jax.Array]]:
+    """Does what a plain strategy does, but leaves a replica only its part of some gradients."""
+    names = {
+        b: tuple(e.key.name for e in b.entries) for b in plan.layout.buffers if b in plan.scattered
+    }
+    named, sent = keyed("model", grads), {}
+    for buffer, own in names.items():
+        grad = buffer.join(named)
+        sent[own] = (
+            jnp.moveaxis(grad, split_axis(buffer), 0)
+            if buffer.partition
+            else sliceable(grad, exchange.size)
+        )
+    parts, sums = {}, exchange._own_sums(sent)
+    for buffer, own in names.items():
+        part = sums[own] if exchange._leaves_sums else sums[own] / exchange.size
+        parts[buffer] = jnp.moveaxis(part, 0, split_axis(buffer)) if buffer.partition else part
+    scattered = {name for own in names.values() for name in own}
+    rest = {name: grads[name] for name in plan.layout.trained if name not in scattered}
+    return *exchange._for_gradients().mean(rest, riders), parts
+
+
+def sliceable(array: jax.Array, replicas: int) -> jax.Array:
+    """Returns the array flat, and padded so that the replicas divide it."""
+    return jnp.pad(array.reshape(-1), (0, -array.size % replicas))
 
 
 def _over_common_divisor(plan: StepPlan, own: LossPass) -> tuple[Arrays, Any]:
     """Returns gradients that have all been divided by the same number, and that number."""
     view: Any = plan.view
-    common: Any = sum(trace.summary.count for trace in view.traces)
     if view.has_one_divisor:
-        return own.grads, common
+        return own.grads, own.divisor
+    common: Any = sum(trace.summary.count for trace in view.traces)
     is_narrow = any(grad.dtype == jnp.float16 for grad in own.grads.values())
     if view.traces[0].summary.is_weighted and (is_narrow or not plan.strategy.exact):
         # These need gradients of their true size, whatever the scale of the loss's weights.

@@ -10,7 +10,7 @@ from jaxdist import jaxprs
 from jaxdist.data import batch_specs
 from jaxdist.placement import WHOLE
 from jaxdist.platforms import Tuning
-from jaxdist.states import Layout
+from jaxdist.states import Buffer, Layout
 from jaxdist.steps.loss import View
 from jaxdist.sync import Strategy, Stream
 
@@ -42,6 +42,9 @@ class StepPlan:
         report_spec: Whether each replica has a report and a guard of its own.
         donates: Whether the step reuses the state's memory.
         carried: The strategy's sync, if it travels outside of the step.
+        gradient_dtype: The type in which the replicas sum plain gradients, if not the weights'.
+        scattered: The buffers of weights of whose gradient a replica gets only its own part.
+        keeps_gathered: Whether sharded weights stay whole until the backward pass has used them.
     """
 
     program: Callable[..., Any]
@@ -53,6 +56,9 @@ class StepPlan:
     report_spec: PartitionSpec = WHOLE
     donates: bool = False
     carried: Stream | None = dataclasses.field(default=None, compare=False)
+    gradient_dtype: Any = None
+    scattered: frozenset[Buffer] = frozenset()
+    keeps_gathered: bool = False
 
     def on_each_replica(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
         named = jaxprs.with_axis_names(fn, self.view.traces[0].axis_names)

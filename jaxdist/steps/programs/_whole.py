@@ -20,7 +20,7 @@ def whole_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guard:
     """Each replica updates its own copy of the weights, or under `shard_optimizer` its slice."""
     specs = plan.layout.specs
     update = plan.on_each_replica(
-        lambda *args: _update(plan, *args), (specs, WHOLE, WHOLE), (WHOLE, specs)
+        lambda *args: updated(plan, *args), (specs, WHOLE, WHOLE), (WHOLE, specs)
     )
     return update(buffers, _gradients(plan, buffers, batch, places), guard)
 
@@ -28,9 +28,10 @@ def whole_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guard:
 def sharded_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guard: Any) -> Any:
     """XLA also divides the update, as the state is divided."""
     result = _gradients(plan, buffers, batch, places)
-    # Else a CPU keeps each summed gradient whole until its last use.
-    grads = {name: lax.optimization_barrier(grad) for name, grad in result.grads.items()}
-    return _update(plan, buffers, result._replace(grads=grads), guard)
+    if not plan.layout.topology.platform.compiler_scatters:
+        # Else it keeps each summed gradient whole until its last use.
+        result = result._replace(grads=jax.tree.map(lax.optimization_barrier, result.grads))
+    return updated(plan, buffers, result, guard)
 
 
 def _gradients(plan: StepPlan, buffers: Buffers, batch: Any, places: Any) -> LossPass:
@@ -38,7 +39,7 @@ def _gradients(plan: StepPlan, buffers: Buffers, batch: Any, places: Any) -> Los
     return plan.view.run(plan.layout, start, batch, places)
 
 
-def _update(plan: StepPlan, buffers: Buffers, result: LossPass, guard: Any) -> Any:
+def updated(plan: StepPlan, buffers: Buffers, result: LossPass, guard: Any) -> Any:
     layout, (sums, grads, divisor, changed) = plan.layout, result
     scale = safe_divide(divisor, sums["loss"]["weight"])
     applied = apply_update(layout, layout.unpack(buffers), grads, scale, sums, changed, guard)
