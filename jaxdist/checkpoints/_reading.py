@@ -14,29 +14,33 @@ from etils import epath
 from jaxdist import cluster, placement, states
 from jaxdist.checkpoints import _chunks, _format_1, _manifest
 from jaxdist.checkpoints._chunks import DamagedError
-from jaxdist.checkpoints._manifest import Manifest
-from jaxdist.checkpoints._upgrade import upgraded
+from jaxdist.checkpoints._manifest import CheckpointManifest
+from jaxdist.checkpoints._spares import Spares
 from jaxdist.checkpoints._writing import on_first
 
 _T = TypeVar("_T")
 _GROUP_BYTES = 2**24
 
 
-class Source(NamedTuple):
+class StoredArrays(NamedTuple):
     """A checkpoint's arrays.
 
     Attributes:
         arrays: For each name, something with the array's `shape` and `dtype`.
         read: Fills the requests, or raises DamagedError.
-        per_replica: The arrays whose first axis is the replica.
+        facts: The rest of the manifest.
         format: The checkpoint's format. Under format 1, `arrays` holds the NumPy arrays themselves.
     """
 
     arrays: Mapping[str, Any]
     read: Callable[[Sequence[states.Request]], None]
-    per_replica: Sequence[str]
+    facts: Mapping[str, Any]
     format: int
-    sizes: Any = None
+
+    @property
+    def per_replica(self) -> Sequence[str]:
+        """The arrays whose first axis is the replica."""
+        return self.facts["per_replica"]
 
     def whole(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         found = {name: np.empty(self.arrays[name].shape, self.arrays[name].dtype) for name in names}
@@ -44,7 +48,7 @@ class Source(NamedTuple):
         return found
 
 
-def _on_disk(folder: epath.Path, manifest: Manifest) -> Source:
+def _on_disk(folder: epath.Path, manifest: CheckpointManifest) -> StoredArrays:
     def read(requests: Sequence[states.Request]) -> None:
         _chunks.in_threads(
             functools.partial(manifest.arrays[name].read_chunk, folder, file, corner, box, out)
@@ -52,23 +56,37 @@ def _on_disk(folder: epath.Path, manifest: Manifest) -> Source:
             for file, corner in manifest.arrays[name].chunks(box)
         )
 
-    return Source(
-        manifest.arrays,
-        read,
-        manifest.contents["per_replica"],
-        manifest.format,
-        manifest.contents.get("sizes"),
-    )
+    return StoredArrays(manifest.arrays, read, _facts(folder, manifest), manifest.format)
 
 
-def _in_memory(
-    arrays: Mapping[str, np.ndarray], per_replica: Sequence[str], version: int
-) -> Source:
+def in_memory(
+    arrays: Mapping[str, np.ndarray], facts: Mapping[str, Any], version: int
+) -> StoredArrays:
     def read(requests: Sequence[states.Request]) -> None:
         for name, box, out, _ in requests:
             out[...] = arrays[name][box]
 
-    return Source(arrays, read, per_replica, version)
+    return StoredArrays(arrays, read, facts, version)
+
+
+def _facts(folder: epath.Path, manifest: CheckpointManifest) -> dict[str, Any]:
+    facts = {
+        name: x for name, x in manifest.contents.items() if name not in ("arrays", "positions")
+    }
+    place = next(iter(manifest.contents.get("positions", ())), None)
+    place = place.get("fit") if isinstance(place, dict) and "sizes" not in facts else None
+    return {**facts, "frozen": manifest.frozen(folder), "first_position": place}
+
+
+def _with_spares(source: StoredArrays, spares: Spares) -> StoredArrays:
+    lent = {name: values for name, values in spares.items() if values is not None}
+
+    def read(requests: Sequence[states.Request]) -> None:
+        source.read([request for request in requests if request.name not in lent])
+        in_memory(lent, {}, source.format).read([r for r in requests if r.name in lent])
+
+    arrays = {name: x for name, x in source.arrays.items() if name in lent or name not in spares}
+    return source._replace(arrays=arrays, read=read)
 
 
 def find_damage(folder: epath.Path, array: str | None) -> str | None:
@@ -85,12 +103,13 @@ def find_damage(folder: epath.Path, array: str | None) -> str | None:
     return None
 
 
-def load(folder: epath.Path, build: Callable[[Source], _T]) -> _T:
+def load(folder: epath.Path, build: Callable[[StoredArrays], _T], spares: Spares) -> _T:
     """Returns `build(source)`. Every process calls it.
 
     Args:
         folder: The checkpoint, as this process would find it.
         build: Makes the result from the checkpoint's arrays. It reads equally often everywhere.
+        spares: What stands in for damaged arrays.
 
     Raises:
         DamagedError: On every process, if process 0 finds the damage on two readings.
@@ -100,7 +119,7 @@ def load(folder: epath.Path, build: Callable[[Source], _T]) -> _T:
     def open_own() -> str | None:
         nonlocal manifest
         if jax.process_index() == 0:
-            manifest = _manifest.opened(folder)
+            manifest = _manifest.opened(folder, unchecked=spares)
         else:
             with contextlib.suppress(DamagedError, OSError, ValueError):
                 manifest = _manifest.read(folder)
@@ -110,35 +129,37 @@ def load(folder: epath.Path, build: Callable[[Source], _T]) -> _T:
     if not digests[0]:
         return build(_of_format_1(folder, manifest))
     if len(set(digests)) > 1:
-        return build(_relayed(folder, manifest))
+        return build(_with_spares(_relayed(folder, manifest), spares))
     results = []
-    _checked(folder, lambda: results.append(build(_on_disk(folder, manifest))))
+    _checked(
+        folder, lambda: results.append(build(_with_spares(_on_disk(folder, manifest), spares)))
+    )
     return results[0]
 
 
-def _of_format_1(folder: epath.Path, manifest: Any) -> Source:
+def _of_format_1(folder: epath.Path, manifest: Any) -> StoredArrays:
     arrays: dict[str, np.ndarray] = {}
     _checked_on_first(folder, lambda: arrays.update(_format_1.read(folder, manifest)))
-    per_replica = on_first("the manifest", lambda: manifest.contents["per_replica"])
-    return _in_memory(placement.broadcast(arrays), per_replica, version=1)
+    facts = on_first("the manifest", lambda: _facts(folder, manifest))
+    return in_memory(placement.broadcast(arrays), facts, version=1)
 
 
-def _relayed(folder: epath.Path, manifest: Any) -> Source:
+def _relayed(folder: epath.Path, manifest: Any) -> StoredArrays:
     """Process 0 reads for all. It sends a few arrays at a time, and each keeps its own part."""
 
     def describe() -> tuple[Any, Any]:
         shapes = {name: (a.shape, a.dtype.name) for name, a in manifest.arrays.items()}
-        return shapes, manifest.contents["per_replica"]
+        return shapes, _facts(folder, manifest)
 
-    shapes, per_replica = on_first("the manifest", describe)
+    shapes, facts = on_first("the manifest", describe)
     specs = {
         n: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for n, (shape, dtype) in shapes.items()
     }
 
-    def send(names: Sequence[str]) -> Source:
+    def send(names: Sequence[str]) -> StoredArrays:
         arrays: dict[str, np.ndarray] = {}
         _checked_on_first(folder, lambda: arrays.update(_on_disk(folder, manifest).whole(names)))
-        return _in_memory(placement.broadcast(arrays), per_replica, _manifest.FORMAT)
+        return in_memory(placement.broadcast(arrays), facts, _manifest.FORMAT)
 
     def read(requests: Sequence[states.Request]) -> None:
         own = sorted({request.name for request in requests})
@@ -146,8 +167,7 @@ def _relayed(folder: epath.Path, manifest: Any) -> Source:
         for names in _in_groups(wanted, specs):
             send(names).read([request for request in requests if request.name in names])
 
-    sizes = on_first("the manifest", lambda: manifest.contents.get("sizes"))
-    return Source(specs, read, per_replica, _manifest.FORMAT, sizes)
+    return StoredArrays(specs, read, facts, _manifest.FORMAT)
 
 
 def _in_groups(names: Sequence[str], specs: Mapping[str, Any]) -> Iterator[list[str]]:
@@ -189,10 +209,3 @@ def _checked(folder: epath.Path, fn: Callable[[], Any]) -> list[Any]:
                 "intact, so check the file system and try again."
             )
     return [result for result, _ in outcomes]
-
-
-def state_like(template: states.TrainState, source: Source) -> states.HostState:
-    if source.format == 1:
-        arrays = upgraded(template, source.arrays)
-        source = _in_memory(arrays, source.per_replica, source.format)
-    return states.from_parts(template, source.arrays, source.read, source.sizes)

@@ -1,14 +1,15 @@
-"""Fits a checkpoint of format 1 to today's rules of what is a weight and what is trained."""
+"""Fits older checkpoints to today's rules of what is a weight, and of padding."""
 
 import warnings
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdist import placement
 from jaxdist.checkpoints._labels import MODEL, OPTIMIZER, STRATEGY, under
-from jaxdist.states import TrainState, to_named
+from jaxdist.states import Sizes, TrainState, to_named
 
 
 def upgraded(template: TrainState, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -49,6 +50,17 @@ def upgraded(template: TrainState, arrays: Mapping[str, np.ndarray]) -> dict[str
         first = to_named(template)
         arrays |= {name: placement.fetch(first[name], layout.mesh) for name in new}
     return arrays
+
+
+def padded_sizes(facts: Mapping[str, Any], devices: int) -> Sizes | None:
+    """Returns the sizes that batches are padded to. `fit` once kept them in its position."""
+    place = facts["first_position"]
+    if not isinstance(place, dict) or "sizes" not in place:
+        return facts.get("sizes")
+    return {
+        form: tuple(sorted(share * devices if place["is_local"] else own for share, own in pairs))
+        for form, pairs in place["sizes"].items()
+    }
 
 
 def _is_kept_for(name: str, weights: Iterable[str]) -> bool:

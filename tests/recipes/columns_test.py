@@ -2,6 +2,7 @@
 
 import csv
 import io
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -29,6 +30,7 @@ class ColumnsTest(parameterized.TestCase):
 
     def test_random_tables_give_the_input_that_numpy_does(self):
         random = np.random.default_rng(0)
+        self.enter_context(mock.patch("jaxdist.tables._files._BLOCK_BYTES", 300))
         for _ in range(40):
             count, table, expected = random.integers(30, 60), {}, []
             for name in "abcd"[: random.integers(1, 5)]:
@@ -59,8 +61,8 @@ class ColumnsTest(parameterized.TestCase):
         ("ticket", [f"PC {i}" if i % 3 else i for i in COUNT], "text with 40 different values"),
         ("day", [f"1.2.{1980 + i}" for i in COUNT], "text with 40 different values"),
         ("note", [""] * 40, "it is empty"),
-        ("children", ["0", "1", "2", "3+"] * 10, "4 categories, ['0', '1', '2', '3+']"),
-        ("class", ["1st", "2nd"] * 20, "2 categories, ['1st', '2nd']"),
+        ("children", ["0", "1", "2", "3+"] * 10, "categories (4), ['0', '1', '2', '3+']"),
+        ("class", ["1st", "2nd"] * 20, "categories (2), ['1st', '2nd']"),
         ("alone", ["True", "False", "", "TRUE"] * 10, "10 missing, filled with 1 and marked"),
     )
     def test_says_what_it_did(self, name, cells, treatment):
