@@ -4,7 +4,7 @@ from jaxdist.jaxprs._axes import with_axis_names
 from jaxdist.jaxprs._collectives import collectives
 from jaxdist.jaxprs._elementwise import Analysis, Formula, Slot
 from jaxdist.jaxprs._finite import always_spoiling
-from jaxdist.jaxprs._inputs import with_changed_slices, with_given
+from jaxdist.jaxprs._inputs import with_changed_slices
 from jaxdist.jaxprs._origins import (
     forwarded,
     is_copy,

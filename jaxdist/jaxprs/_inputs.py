@@ -1,6 +1,6 @@
-"""Edits what a jaxpr takes: its inputs, and the slices that a scan cuts from them."""
+"""Edits the slices that a scan cuts from a jaxpr's inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -46,12 +46,3 @@ def _with_changed_inputs(jaxpr: Any, changes: Mapping[int, Change]) -> Any:
             (eqn,), invars[place] = found, type(old)(old.aval)
             before.append(eqn.replace(invars=[invars[place]], outvars=[old]))
     return _walk.edited(jaxpr, invars=invars, eqns=[*before, *_walk.equations(jaxpr)])
-
-
-def with_given(jaxpr: Any, variables: Sequence[Any]) -> Any:
-    """Takes variables as further inputs, in place of the equations that compute just them."""
-    given = set(map(id, variables))
-    eqns = [eqn for eqn in _walk.equations(jaxpr) if not given & set(map(id, eqn.outvars))]
-    inner = _walk.opened(jaxpr)[0]
-    unnamed = inner.debug_info.with_unknown_names()
-    return _walk.edited(jaxpr, invars=[*inner.invars, *variables], eqns=eqns, debug_info=unnamed)

@@ -238,6 +238,15 @@ class WeightGroup:
     params: Buffer
     slots: tuple[tuple[str, Buffer], ...]
 
+    @property
+    def names(self) -> list[str]:
+        return [entry.key.name for entry in self.params.entries]
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether each replica holds, and updates, a slice of the optimizer's state."""
+        return any(buffer.placement is Placement.SLICED for _, buffer in self.slots)
+
 
 def own_slice(flat: jax.Array) -> jax.Array:
     """Returns this replica's slice of a flat array."""

@@ -17,7 +17,6 @@ from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.states._buffers import (
     Buffer,
     Key,
-    Placement,
     Values,
     WeightGroup,
     in_field,
@@ -106,6 +105,7 @@ class Update:
         loss: jax.Array,
         old: Mapping[Buffer, jax.Array],
         groups: Sequence[WeightGroup],
+        scattered: Container[Buffer] = (),
     ) -> dict[Buffer, jax.Array]:
         """Steps on `grads * scale`.
 
@@ -115,41 +115,82 @@ class Update:
             loss: The optimizer gets it as `value=`.
             old: What one replica holds of the trained weights and the optimizer's state.
             groups: Those of the layout.
+            scattered: Those of `scatterable` for which `grads` has only this replica's slice.
 
         Returns:
             The same buffers as in `old`.
         """
-        flat: dict[WeightGroup, tuple[Formula, ...]] = {}
-        for group in groups:
-            kinds = {self.kind(entry.key.name)[1] for entry in group.params.entries}
-            if len(kinds) == 1 and (formulas := kinds.pop()):
-                flat[group] = formulas
-        done = {buffer for group in flat for buffer in (group.params, *dict(group.slots).values())}
-        loose = [entry.key for buffer in old if buffer not in done for entry in buffer.entries]
-        needed = self._analysis.scalars(formula for found in flat.values() for formula in found)
-        wanted = [*(self.jaxpr.jaxpr.outvars[self._outputs[key]] for key in loose), *needed]
+        flat = self._formulas(groups)
+        loose, wanted = self._wanted(flat)
 
         def compute(wanted: Sequence[Any], known: Mapping[Any, Any]) -> list[Any]:
             jaxpr = jaxprs.with_given(self.jaxpr, list(known))
-            read = set(itertools.compress(self._inputs, jaxprs.inputs_read(jaxpr, wanted)))
+            read = self._read(jaxpr, wanted)
             given = {_SCALE: scale, _LOSS: loss} | _cut(read, grads, old)
             inputs = self._inputs.items()
             args = [jnp.asarray(given[key], x.dtype) if key in read else None for key, x in inputs]
             return jaxprs.evaluate(jaxpr, [*args, *known.values()], wanted)
 
-        sums = {
-            var: total
-            for group in flat
-            for var, total in self._sums(group, grads[group.params], old, compute)
-        }
+        sums: dict[Any, Any] = {}
+        shares: dict[Any, jax.Array] = {}  # This replica's, of the sums over scattered groups.
+        for group in flat:
+            is_scattered = group.params in scattered
+            for own, total in self._sums(group, grads[group.params], old, is_scattered, compute):
+                sums |= dict.fromkeys(own[1:], np.zeros((), total.dtype))
+                (shares if is_scattered else sums)[own[0]] = total
+        sums |= zip(shares, _summed(list(shares.values())), strict=True)
         results = compute(wanted, sums)
 
         values = dict(zip(loose, results, strict=False))
-        scalars = dict(zip(needed, results[len(loose) :], strict=True))
-        new = {buffer: buffer.pack(values) for buffer in old if buffer not in done}
+        scalars = dict(zip(wanted[len(loose) :], results[len(loose) :], strict=True))
+        new = {buffer: buffer.pack(values) for buffer in old if buffer.key in values}
         for group, formulas in flat.items():
-            new |= self._apply_flat(group, formulas, grads[group.params], old, scalars)
+            grad, is_cut = grads[group.params], group.params in scattered
+            grad = own_slice(grad.reshape(-1)) if group.is_sliced and not is_cut else grad
+            new |= self._apply_flat(group, formulas, grad, old, scalars)
         return {buffer: new[buffer] for buffer in old}
+
+    def scatterable(self, groups: Sequence[WeightGroup]) -> frozenset[Buffer]:
+        """Returns the buffers of weights of whose gradient a replica needs only its own slice.
+
+        The optimizer reads the other slices only through sums, as for a global norm.
+        """
+        flat = self._formulas(groups)
+        found = [group for group in flat if group.is_sliced]
+        while found:  # A group that drops out has its sums computed from whole arrays again.
+            totals = [total for g in flat for total in self._totals(g, g in found)]
+            jaxpr = jaxprs.with_given(self.jaxpr, [var for _, own in totals for var in own])
+            read = self._read(jaxpr, self._wanted(flat)[1])
+            read |= self._read(self.jaxpr, self._analysis.scalars(f for f, _ in totals))
+            kept = [g for g in found if read.isdisjoint(Key(_GRAD, name) for name in g.names)]
+            if len(kept) == len(found):
+                break
+            found = kept
+        return frozenset(group.params for group in found)
+
+    def _formulas(self, groups: Sequence[WeightGroup]) -> dict[WeightGroup, tuple[Formula, ...]]:
+        """Returns the groups whose weights all get the same element-wise arithmetic, with that."""
+        flat = {}
+        for group in groups:
+            kinds = {self.kind(name)[1] for name in group.names}
+            if len(kinds) == 1 and (formulas := kinds.pop()):
+                flat[group] = formulas
+        return flat
+
+    def _wanted(
+        self, flat: Mapping[WeightGroup, tuple[Formula, ...]]
+    ) -> tuple[list[Key], list[Any]]:
+        """Returns the arrays outside those groups. Then their variables, and the groups' scalars."""
+        done = {key for group in flat for name in group.names for key in self.keys(name).values()}
+        loose = [key for key in self._outputs if key not in done]
+        needed = self._analysis.scalars(formula for found in flat.values() for formula in found)
+        return loose, [*(self.jaxpr.jaxpr.outvars[self._outputs[key]] for key in loose), *needed]
+
+    def _read(self, jaxpr: Any, wanted: Sequence[Any]) -> set[Key]:
+        return set(itertools.compress(self._inputs, jaxprs.inputs_read(jaxpr, wanted)))
+
+    def _totals(self, group: WeightGroup, is_scattered: bool) -> list[tuple[Formula, list[Any]]]:
+        return self._analysis.totals(group.names) if is_scattered or group.names[1:] else []
 
     def _trace(self) -> optax.OptState | None:
         """Traces a step. Returns the types of the state after it, if any of them is wider."""
@@ -201,18 +242,30 @@ class Update:
             raise
 
     def _sums(
-        self, group: WeightGroup, grads: jax.Array, old: Mapping[Buffer, jax.Array], compute: Any
-    ) -> Iterator[tuple[Any, Any]]:
-        """Takes one sum over a buffer where the optimizer adds up one for each of its weights."""
-        names = [entry.key.name for entry in group.params.entries]
-        for formula, own in self._analysis.totals(names) if names[1:] else ():
-            slots = {_PARAM: old[group.params], _GRAD: grads}
-            slots |= {kind: b.gathered(old[b])[: grads.size] for kind, b in group.slots}
+        self,
+        group: WeightGroup,
+        grads: jax.Array,
+        old: Mapping[Buffer, jax.Array],
+        is_scattered: bool,
+        compute: Any,
+    ) -> Iterator[tuple[list[Any], jax.Array]]:
+        """Takes one sum over a buffer where the optimizer adds up one for each of its weights.
+
+        Yields the variables of those sums, and their total. If the group is scattered, it covers
+        only this replica's slice.
+        """
+        params = old[group.params]
+        for formula, own in self._totals(group, is_scattered):
             read = self._analysis.scalars([formula])
             scalars = dict(zip(read, compute(read, {}), strict=True))
-            total = self._analysis.evaluate([formula], slots, scalars)[0].sum()
-            yield own[0], total
-            yield from ((var, np.zeros((), total.dtype)) for var in own[1:])
+            if is_scattered:
+                slots = {_PARAM: own_slice(params.reshape(-1)), _GRAD: grads}
+                slots |= {kind: old[b] for kind, b in group.slots}
+            else:
+                slots = {_PARAM: params, _GRAD: grads}
+                slots |= {kind: b.gathered(old[b])[: grads.size] for kind, b in group.slots}
+            (terms,) = self._analysis.evaluate([formula], slots, scalars)
+            yield own, (_without_padding(terms, params.size) if is_scattered else terms).sum()
 
     def _apply_flat(
         self,
@@ -223,16 +276,33 @@ class Update:
         scalars: Mapping[Any, jax.Array],
     ) -> dict[Buffer, jax.Array]:
         params, state = old[group.params], dict(group.slots)
-        slots = {_PARAM: params, _GRAD: grads}
-        is_sliced = any(buffer.placement is Placement.SLICED for buffer in state.values())
-        if is_sliced:
-            slots = {kind: own_slice(array.reshape(-1)) for kind, array in slots.items()}
+        slots = {_PARAM: own_slice(params.reshape(-1)) if group.is_sliced else params, _GRAD: grads}
         slots |= {kind: old[buffer] for kind, buffer in state.items()}
         stepped, *states = self._analysis.evaluate(formulas, slots, scalars)
-        if is_sliced:
+        if group.is_sliced:
             whole = lax.all_gather(stepped, REPLICA_AXIS, tiled=True)
             stepped = whole[: params.size].reshape(params.shape)
         return {group.params: stepped, **dict(zip(state.values(), states, strict=True))}
+
+
+def _without_padding(own: jax.Array, size: int) -> jax.Array:
+    """Zeroes what lies past the end of an array of that size, in this replica's slice of it."""
+    replicas = lax.axis_size(REPLICA_AXIS)
+    if size % replicas == 0:
+        return own
+    counts = np.clip(size - len(own) * np.arange(replicas), 0, len(own))
+    is_real = jnp.arange(len(own)) < jnp.array(counts.tolist())[lax.axis_index(REPLICA_AXIS)]
+    return jnp.where(is_real, own, jnp.zeros_like(own))
+
+
+def _summed(shares: Sequence[jax.Array]) -> list[jax.Array]:
+    """Sums scalars over the replicas, in one message for each type."""
+    totals = dict(enumerate(shares))
+    for dtype in dict.fromkeys(share.dtype for share in shares):
+        places = [i for i, share in enumerate(shares) if share.dtype == dtype]
+        stacked = lax.psum(jnp.stack([shares[i] for i in places]), REPLICA_AXIS)
+        totals.update(zip(places, jnp.unstack(stacked), strict=True))
+    return list(totals.values())
 
 
 def _cut(

@@ -15,7 +15,7 @@ from jaxdist.steps.programs import Guard
 
 
 def named_step(
-    task: Task, shapes: BatchShapes, sizes: tuple[int, ...]
+    task: Task, shapes: BatchShapes, sizes: tuple[int, ...], has_room: bool
 ) -> tuple[Callable[..., Any], dict[str, Any], Any]:
     """Returns `step(variables, batch)` with the shapes of its two arguments.
 
@@ -23,7 +23,7 @@ def named_step(
     name that it has in a bundle. Where replicas keep their own copies, they start from equal ones.
     """
     layout = planned_again(task.options, task.layout, pack=False)
-    plan = plan_step(dataclasses.replace(task, layout=layout), shapes, sizes)
+    plan = plan_step(dataclasses.replace(task, layout=layout), shapes, sizes, has_room)
     plan = dataclasses.replace(plan, carried=None)
     split, table = plan.view.assign(shapes, layout.topology)
     guard = np.full((layout.replicas,) * len(plan.report_spec), Guard.OFF, np.int32)

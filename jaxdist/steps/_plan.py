@@ -265,7 +265,11 @@ def _on_own_rows(task: Task, view: View, cause: Cause) -> StepPlan:
     )
     carried = strategy._delayed if layout.replicas > 1 else None
     plan = StepPlan(program, view, layout, tuning, strategy, cause, spec, task.options.donate)
-    return dataclasses.replace(plan, carried=carried, gradient_dtype=_gradient_dtype(task))
+    scatters = strategy._is_plain_mean and _may_scatter(layout)
+    scattered = layout.update.scatterable(layout.groups) if scatters else frozenset()
+    return dataclasses.replace(
+        plan, carried=carried, gradient_dtype=_gradient_dtype(task), scattered=scattered
+    )
 
 
 def _on_whole_batch(

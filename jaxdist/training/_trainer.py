@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxdist import _names, cluster, data, placement, states, steps
+from jaxdist import _names, cluster, data, placement, states, steps, targets
 from jaxdist.data import Batch, BatchShapes, LocalBatch
 from jaxdist.options import LossFn, Options, require_loss_fn
 from jaxdist.replicas import REPLICA_AXIS, Replicas
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from jaxdist.program import Program
 
 _STEPS_BETWEEN_COMPARISONS = 1000  # Of the processes' batches. Each save compares them too.
+_NO_ROWS = (
+    "The batch has no rows. Skip an empty batch; with `local_batch`, stop once its result is false."
+)
 
 
 class DataParallel:
@@ -183,7 +186,8 @@ class DataParallel:
 
     def prepare(self, state: TrainState, batch: Any) -> None:
         """Compiles the step for this batch now, and not at its first use. It changes no result."""
-        step, shapes = self._planned(state, self._checked_with_rows(batch))
+        shapes = self._checked_with_rows(batch).shapes
+        step = self._task(state).step(self._plan(state, shapes))
         step.call.compile(*step.abstract_arguments(shapes))
 
     def evaluate(
@@ -279,13 +283,16 @@ class DataParallel:
         """Yields the batches, and starts moving each to the devices a step ahead."""
         return data.prefetch(batches, self._options.topology.row_mesh, self._options.micro_batches)
 
-    def explain(self, state: TrainState, batch: Any) -> Explanation:
-        """Says which program a step on this batch uses and why, and its memory and traffic.
+    def explain(self, state: Any, batch: Any) -> Explanation:
+        """Says which program a step uses and why, and its memory, traffic and estimated time.
 
-        It compiles the step, but does not take it.
+        It compiles the step, but allocates and runs nothing. One process may call it alone.
+
+        Args:
+            state: A state, or whatever `init` takes. Any array may be a `ShapeDtypeStruct`.
+            batch: As for `step`. Here too, any array may be a `ShapeDtypeStruct`.
         """
-        step, shapes = self._planned(state, self._checked_with_rows(batch))
-        return _explanation.explain(step, shapes, self._plan(state, shapes).cause.reason)
+        return _explanation.explain(*self._subject(state, batch))
 
     def diagnose(self, state: TrainState, batch: Any) -> Diagnosis:
         """Says where a step on this batch first gets a NaN or an infinity. All processes call it.
@@ -296,9 +303,14 @@ class DataParallel:
         checked = self._checked_with_rows(batch)
         return _diagnosis.diagnose(self._options, self._plan(state, checked.shapes), state, checked)
 
-    def traffic(self, state: TrainState, batch: Any) -> Traffic:
-        """Reports what a step sends: its buckets, and its messages and bytes on average."""
-        return _traffic.measure(*self._planned(state, self._checked_with_rows(batch)))
+    def traffic(self, state: Any, batch: Any) -> Traffic:
+        """Reports what a step sends: its buckets, and its messages and bytes on average.
+
+        It takes what `explain` takes.
+        """
+        task, shapes, sizes = self._subject(state, batch)
+        with targets.compiling_for(self.replicas.devices):
+            return _traffic.measure(task.step(steps.fitted_plan(task, shapes, sizes)), shapes)
 
     def program(self, state: TrainState, batch: Any) -> "Program":
         """Returns the step as a program. Its weights have the names that they have in a bundle."""
@@ -368,13 +380,26 @@ class DataParallel:
     def _named_step(self, state: TrainState, batch: Any, **options: Any) -> Any:
         shapes = self._checked_with_rows(batch).shapes
         task = Task(self._options, self._task(state).layout, **options)
-        return steps.named_step(task, shapes, state._sizes.get(shapes.form.name, ()))
+        sizes, plan = state._sizes.get(shapes.form.name, ()), self._plan(state, shapes)
+        return steps.named_step(task, shapes, sizes, plan.keeps_gathered)
 
     def _plan(self, state: TrainState, shapes: BatchShapes) -> StepPlan:
-        return steps.plan_step(self._task(state), shapes, state._sizes.get(shapes.form.name, ()))
+        return steps.fitted_plan(self._task(state), shapes, state._sizes.get(shapes.form.name, ()))
 
-    def _planned(self, state: TrainState, batch: Batch) -> tuple[steps.TrainingStep, BatchShapes]:
-        return self._task(state).step(self._plan(state, batch.shapes)), batch.shapes
+    def _subject(self, state: Any, batch: Any) -> tuple[Task, BatchShapes, tuple[int, ...]]:
+        """Returns what a step is planned from, given a state or a model."""
+        shapes = self._shapes(batch)
+        if isinstance(state, TrainState):
+            return self._task(state), shapes, state._sizes.get(shapes.form.name, ())
+        layout = states.planned_layout(self._options, state)
+        return self._tasks.setdefault(layout, Task(self._options, layout)), shapes, ()
+
+    def _shapes(self, batch: Any) -> BatchShapes:
+        if isinstance(batch, Batch | LocalBatch):
+            return self._checked_with_rows(batch).shapes
+        if not (shapes := data.shapes_of(batch, self._options.topology.row_mesh)).size:
+            raise ValueError(_NO_ROWS)
+        return shapes
 
     def _task(self, state: TrainState) -> Task:
         """Its layout has this trainer's optimizer, and is one object for all that are equal."""
@@ -402,10 +427,7 @@ class DataParallel:
 
     def _checked_with_rows(self, batch: Any) -> Batch:
         if (checked := self._unless_empty(batch)) is None:
-            raise ValueError(
-                "The batch has no rows. Skip an empty batch; with `local_batch`, stop once its "
-                "result is false."
-            )
+            raise ValueError(_NO_ROWS)
         return checked
 
     def _all_checked(self, batches: Iterable[Any]) -> Iterator[Batch]:

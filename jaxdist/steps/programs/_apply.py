@@ -62,18 +62,29 @@ def unless(flag: jax.Array, old: _T, new: _T) -> _T:
 
 
 def apply_update(
-    layout: Layout, tree: Tree, grads: Arrays, scale: Any, sums: Sums, changed: Arrays, guard: Any
+    layout: Layout,
+    tree: Tree,
+    grads: Arrays,
+    scale: Any,
+    sums: Sums,
+    changed: Arrays,
+    guard: Any,
+    slices: _Packed | None = None,
 ) -> Applied:
-    """Steps on `grads * scale`, and takes over the arrays that the loss has `changed`."""
+    """Steps on `grads * scale`, and takes over the arrays that the loss has `changed`.
+
+    `slices` holds this replica's slice of each gradient that `grads` lacks.
+    """
+    slices = slices or {}
     loss = safe_divide(sums["loss"]["total"], sums["loss"]["weight"])
     old, named = layout.packed(tree, layout.updated), keyed("model", grads)
     packed = {buffer: buffer.join(named) for buffer in old if buffer.key in named}
 
     def stepped() -> _Packed:
-        return layout.update.apply(packed, scale, loss, old, layout.groups)
+        return layout.update.apply({**packed, **slices}, scale, loss, old, layout.groups, slices)
 
     with jax.named_scope("optimizer"):
-        norm = _norm(layout, packed) * jnp.abs(scale)
+        norm = _norm(layout, packed, slices) * jnp.abs(scale)
         is_finite = jnp.isfinite(norm)
         overflowed, loss_scale, figures = _loss_scale.adjusted(tree.loss_scale, loss, norm)
         is_faulty = ~jnp.isfinite(loss) | _spoils(layout, is_finite, old, stepped)
@@ -116,11 +127,13 @@ def _spoils(
     return lax.cond(is_finite, lambda: jnp.array(False), tried)
 
 
-def _norm(layout: Layout, grads: _Packed) -> jax.Array:
+def _norm(layout: Layout, grads: _Packed, slices: _Packed) -> jax.Array:
     total = _sum_of_squares(grad for buffer, grad in grads.items() if not buffer.partition)
     if split := [buffer for buffer in grads if buffer.partition]:
         specs = [buffer.partition for buffer in split]
         total += layout.topology.sum_of_squares([grads[buffer] for buffer in split], specs)
+    if slices:
+        total += lax.psum(_sum_of_squares(slices.values()), REPLICA_AXIS)
     return jnp.sqrt(total)
 
 

@@ -43,7 +43,7 @@ def shared_step(
     hooks = Hooks.of(plan, tree, own.sums, counts)
     (mean, parts), state = reduced(plan, hooks, own, tree.strategy)
     scale = safe_divide(mean.divisor, mean.sums["loss"]["weight"])
-    applied = apply_update(layout, tree, mean.grads, scale, mean.sums, mean.changed, guard)
+    applied = apply_update(layout, tree, mean.grads, scale, mean.sums, mean.changed, guard, parts)
 
     stepped = applied.counted._replace(strategy=unless(applied.skipped, tree.strategy, state))
     synced, _ = hooks.sync_parameters(stepped, {})
