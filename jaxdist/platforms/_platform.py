@@ -36,8 +36,9 @@ class Platform:
         leaves_weights_split: Whether large weights may stay split for speed alone.
         sums_bfloat16: Whether gradients that were computed in bfloat16 are also summed in it.
         overlaps: Whether collectives travel while the device computes, if they are put in order.
-        scatters_between_processes: Whether its reduce-scatter is sound there.
+        scatters_soundly: Whether its reduce-scatter can be trusted. If not, an all-to-all serves.
         compiler_scatters: Whether XLA makes a reduce-scatter of a sum that is only used in parts.
+        hoists_sums: Whether XLA moves a collective out of a loop that only adds up its results.
         queued_bytes: The most scratch memory of the calls that wait in a queue, if they hold it.
     """
 
@@ -51,7 +52,8 @@ class Platform:
     leaves_weights_split: bool = False
     sums_bfloat16: bool = False
     overlaps: bool = False
-    scatters_between_processes: bool = True
+    scatters_soundly: bool = True
+    hoists_sums: bool = False
     compiler_scatters: bool = True
     queued_bytes: int | None = None
 
@@ -95,8 +97,6 @@ _PLATFORMS = {
         widens_bfloat16=True,
         adopts_host_memory=True,
         leaves_weights_split=True,
-        # Gloo's returned wrong numbers, now and then, on JAX 0.10.2.
-        scatters_between_processes=jax.__version_info__ >= (0, 12, 1),
         compiler_scatters=False,
         queued_bytes=2**24,
     ),
@@ -123,9 +123,12 @@ _PLATFORMS = {
         splits_first_axis=True,
         sums_bfloat16=True,
         overlaps=True,
+        hoists_sums=True,
     ),
 }
 _OTHER = Platform()
+# Gloo's reduce-scatter has returned wrong numbers now and then, and has a deadline of its own.
+_GLOO = dataclasses.replace(_PLATFORMS["cpu"], scatters_soundly=False)
 _TARGET = dataclasses.replace(
     _PLATFORMS["gpu"],
     options={
@@ -141,4 +144,6 @@ def platform_named(name: str) -> Platform:
 def platform_of(mesh: Mesh | None) -> Platform:
     """Returns the platform of a mesh's devices, or of the default ones."""
     device = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
+    if device.platform == "cpu" and jax.distributed.is_initialized():
+        return _GLOO
     return _TARGET if cuda.is_compile_only(device) else platform_named(device.platform)

@@ -1,7 +1,16 @@
 """The training state and its layout: building, reading and filling it. It compiles no step."""
 
 from jaxdist.states._agreement import averaged, differing
-from jaxdist.states._buffers import Buffer, Entry, Key, Placement, in_field, keyed, whole_box
+from jaxdist.states._buffers import (
+    Buffer,
+    Entry,
+    Key,
+    Placement,
+    in_field,
+    keyed,
+    sliceable,
+    whole_box,
+)
 from jaxdist.states._from_parts import HostState, Request, from_parts, read_sharded
 from jaxdist.states._init import initial_state, planned_layout, with_model
 from jaxdist.states._layout import FIRST_LOSS_SCALE, Arrays, Layout, Tree
@@ -71,6 +80,7 @@ __all__ = [
     "read_sharded",
     "require_finite",
     "scaled",
+    "sliceable",
     "spec_of",
     "split_buffers",
     "to_named",

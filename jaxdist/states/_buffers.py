@@ -59,7 +59,7 @@ def in_field(field: str, values: Mapping[Key, Any]) -> dict[str, Any]:
 class Placement(enum.Enum):
     SHARED = enum.auto()  # Every replica holds the same.
     PER_REPLICA = enum.auto()  # Each holds its own; the buffer has a leading replica axis.
-    SLICED = enum.auto()  # Each holds a slice; the buffer is flat and padded to split evenly.
+    SLICED = enum.auto()  # Each holds a slice; the buffer is flat and padded, or has an `axis`.
     PARTITIONED = enum.auto()  # One array, split by a `PartitionSpec` and padded to fit it.
 
 
@@ -112,6 +112,7 @@ class Buffer:
     Attributes:
         lead: The size of the replica axis, if it has one.
         padding: What is added at the end of each other axis, if any needs it.
+        axis: Along which a sliced array is cut, if it keeps its shape. The replicas divide it.
     """
 
     entries: tuple[Entry, ...]
@@ -119,6 +120,7 @@ class Buffer:
     lead: tuple[int, ...] = ()
     partition: PartitionSpec = WHOLE
     padding: tuple[int, ...] = ()
+    axis: int | None = None
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -134,7 +136,7 @@ class Buffer:
 
     @property
     def is_flat(self) -> bool:
-        return len(self.entries) > 1 or self.placement is Placement.SLICED
+        return len(self.entries) > 1 or (self.placement is Placement.SLICED and self.axis is None)
 
     @property
     def is_evenly_split(self) -> bool:
@@ -142,6 +144,8 @@ class Buffer:
 
     @property
     def spec(self) -> PartitionSpec:
+        if self.axis:
+            return PartitionSpec(*[None] * self.axis, REPLICA_AXIS)
         is_split = self.placement in (Placement.PER_REPLICA, Placement.SLICED)
         return PartitionSpec(REPLICA_AXIS, *self.partition) if is_split else self.partition
 
@@ -200,8 +204,18 @@ class Buffer:
 
     def gathered(self, own: jax.Array) -> jax.Array:
         """Returns the whole buffer, given what one replica holds."""
-        is_sliced = self.placement is Placement.SLICED
-        return lax.all_gather(own, REPLICA_AXIS, tiled=True) if is_sliced else own
+        if self.placement is not Placement.SLICED:
+            return own
+        return lax.all_gather(own, REPLICA_AXIS, axis=self.axis or 0, tiled=True)
+
+    def own(self, whole: jax.Array) -> jax.Array:
+        """Returns this replica's slice of a sliced buffer, or of an array of as many numbers."""
+        size, index = lax.axis_size(REPLICA_AXIS), lax.axis_index(REPLICA_AXIS)
+        if self.axis is None:
+            slices = sliceable(whole, size).reshape(size, -1)
+            return lax.dynamic_index_in_dim(slices, index, keepdims=False)
+        length = whole.shape[self.axis] // size
+        return lax.dynamic_slice_in_dim(whole, index * length, length, self.axis)
 
     def unpack(self, own: jax.Array, starts: Sequence[jax.Array] | None = None) -> Values:
         """Returns the whole entries, given what one replica holds. Unread ones are dead code."""
@@ -211,7 +225,7 @@ class Buffer:
     def pack(self, values: Mapping[Key, Any]) -> jax.Array:
         """Undoes `unpack`."""
         whole = self.join(values)
-        return own_slice(whole) if self.placement is Placement.SLICED else whole
+        return self.own(whole) if self.placement is Placement.SLICED else whole
 
     def pieces(self, shard: Box) -> Iterator[ShardPiece]:
         """Yields what a box of the global array holds, but for padding."""
@@ -243,16 +257,14 @@ class WeightGroup:
         return [entry.key.name for entry in self.params.entries]
 
     @property
-    def is_sliced(self) -> bool:
-        """Whether each replica holds, and updates, a slice of the optimizer's state."""
-        return any(buffer.placement is Placement.SLICED for _, buffer in self.slots)
+    def sliced(self) -> Buffer | None:
+        """A buffer of its optimizer state, if those are sliced. All are cut alike."""
+        return next((b for _, b in self.slots if b.placement is Placement.SLICED), None)
 
 
-def own_slice(flat: jax.Array) -> jax.Array:
-    """Returns this replica's slice of a flat array."""
-    size = lax.axis_size(REPLICA_AXIS)
-    slices = jnp.pad(flat, (0, -flat.size % size)).reshape(size, -1)
-    return lax.dynamic_index_in_dim(slices, lax.axis_index(REPLICA_AXIS), keepdims=False)
+def sliceable(array: jax.Array, replicas: int) -> jax.Array:
+    """Returns the array flat, and padded so that the replicas divide it."""
+    return jnp.pad(array.reshape(-1), (0, -array.size % replicas))
 
 
 def _boxes_of_range(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:

@@ -160,6 +160,17 @@ class Layout:
         weights = set(keyed("model", dict.fromkeys(self.trained)))
         return tuple(b for b in self.buffers if b.key.field == "optimizer" or b.key in weights)
 
+    @functools.cached_property
+    def slices(self) -> dict[Buffer, Buffer]:
+        """For each buffer of weights that a replica updates a slice of, one that is cut so."""
+        return {group.params: group.sliced for group in self.groups if group.sliced}
+
+    def split_axis(self, weights: Buffer) -> int | None:
+        """Returns the axis along which the replicas divide their update, or None if it is flat."""
+        if weights in self.slices:
+            return self.slices[weights].axis
+        return next(i for i, axes in enumerate(weights.partition) if axes)
+
     def given_dtype(self, buffer: Buffer) -> np.dtype:
         """Returns the type in which the user gave, and gets back, a buffer's arrays."""
         is_narrow = buffer.key.field == "model" and buffer.key.name in self.narrow

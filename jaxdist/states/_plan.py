@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxdist import _names
 from jaxdist._memo import memoized
 from jaxdist.options import Options, trained_names
-from jaxdist.placement import WHOLE, is_key
+from jaxdist.placement import WHOLE, Topology, is_key
 from jaxdist.states._buffers import Buffer, Entry, Key, Placement, WeightGroup, keyed
 from jaxdist.states._layout import FIRST_VALUES, LEAST_MOVED, Layout, strategy_values
 from jaxdist.states._partitions import carried_partitions, fitted, padding, split_further
@@ -73,6 +73,8 @@ def plan_layout(
 
     def buffer(keys: list[Key], sliced: bool = False) -> Buffer:
         members, partition = tuple(entries.pop(key) for key in keys), split.get(keys[0], WHOLE)
+        if sliced and (axis := _slicing_axis(members, topology)) is not None:
+            return Buffer(members, Placement.SLICED, axis=axis)
         if sliced:
             extra = -sum(entry.size for entry in members) % topology.replicas
             return Buffer(members, Placement.SLICED, padding=(extra,) if extra else ())
@@ -164,6 +166,13 @@ def _with_split(layout: Layout, keys: Container[Key]) -> Layout:
         return dataclasses.replace(buffer, placement=Placement.PARTITIONED, partition=partition)
 
     return dataclasses.replace(layout, buffers=tuple(map(split, layout.buffers)))
+
+
+def _slicing_axis(members: tuple[Entry, ...], topology: Topology) -> int | None:
+    """XLA scatters a gradient of the whole batch only along one of the weight's own axes."""
+    if len(members) > 1 or not topology.platform.compiler_scatters:
+        return None
+    return next((i for i, n in enumerate(members[0].shape) if n % topology.replicas == 0), None)
 
 
 def _state_partitions(

@@ -106,7 +106,7 @@ def _is_elsewhere(array: jax.Array) -> bool:
 
 def _cuts_rows(buffer: Buffer, shards: int) -> bool:
     """Whether a flat buffer's shards end anywhere but between the rows of a single array."""
-    if buffer.placement is not Placement.SLICED or shards == 1:
+    if buffer.placement is not Placement.SLICED or not buffer.is_flat or shards == 1:
         return False
     first, *others = buffer.entries
     return bool(others or not first.shape or first.shape[0] % shards)

@@ -21,7 +21,6 @@ from jaxdist.states._buffers import (
     WeightGroup,
     in_field,
     keyed,
-    own_slice,
 )
 
 _GRAD, _PARAM = "grad", "param"
@@ -146,17 +145,17 @@ class Update:
         new = {buffer: buffer.pack(values) for buffer in old if buffer.key in values}
         for group, formulas in flat.items():
             grad, is_cut = grads[group.params], group.params in scattered
-            grad = own_slice(grad.reshape(-1)) if group.is_sliced and not is_cut else grad
+            grad = group.sliced.own(grad) if group.sliced and not is_cut else grad
             new |= self._apply_flat(group, formulas, grad, old, scalars)
         return {buffer: new[buffer] for buffer in old}
 
-    def scatterable(self, groups: Sequence[WeightGroup]) -> frozenset[Buffer]:
+    def scatterable(self, groups: Sequence[WeightGroup]) -> tuple[Buffer, ...]:
         """Returns the buffers of weights of whose gradient a replica needs only its own slice.
 
         The optimizer reads the other slices only through sums, as for a global norm.
         """
         flat = self._formulas(groups)
-        found = [group for group in flat if group.is_sliced]
+        found = [group for group in flat if group.sliced]
         while found:  # A group that drops out has its sums computed from whole arrays again.
             totals = [total for g in flat for total in self._totals(g, g in found)]
             jaxpr = jaxprs.with_given(self.jaxpr, [var for _, own in totals for var in own])
@@ -166,7 +165,7 @@ class Update:
             if len(kept) == len(found):
                 break
             found = kept
-        return frozenset(group.params for group in found)
+        return tuple(group.params for group in found)
 
     def _formulas(self, groups: Sequence[WeightGroup]) -> dict[WeightGroup, tuple[Formula, ...]]:
         """Returns the groups whose weights all get the same element-wise arithmetic, with that."""
@@ -258,8 +257,8 @@ class Update:
         for formula, own in self._totals(group, is_scattered):
             read = self._analysis.scalars([formula])
             scalars = dict(zip(read, compute(read, {}), strict=True))
-            if is_scattered:
-                slots = {_PARAM: own_slice(params.reshape(-1)), _GRAD: grads}
+            if is_scattered and group.sliced:
+                slots = {_PARAM: group.sliced.own(params), _GRAD: grads}
                 slots |= {kind: old[b] for kind, b in group.slots}
             else:
                 slots = {_PARAM: params, _GRAD: grads}
@@ -276,12 +275,11 @@ class Update:
         scalars: Mapping[Any, jax.Array],
     ) -> dict[Buffer, jax.Array]:
         params, state = old[group.params], dict(group.slots)
-        slots = {_PARAM: own_slice(params.reshape(-1)) if group.is_sliced else params, _GRAD: grads}
+        slots = {_PARAM: group.sliced.own(params) if group.sliced else params, _GRAD: grads}
         slots |= {kind: old[buffer] for kind, buffer in state.items()}
         stepped, *states = self._analysis.evaluate(formulas, slots, scalars)
-        if group.is_sliced:
-            whole = lax.all_gather(stepped, REPLICA_AXIS, tiled=True)
-            stepped = whole[: params.size].reshape(params.shape)
+        if group.sliced:
+            stepped = group.sliced.gathered(stepped)[: params.size].reshape(params.shape)
         return {group.params: stepped, **dict(zip(state.values(), states, strict=True))}
 
 

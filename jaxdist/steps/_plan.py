@@ -193,16 +193,15 @@ def _with_gathered_weights(
         plan,
         program=programs.gathered_step,
         tuning="buckets",
-        scattered=frozenset(split),
+        scattered=tuple(split),
         keeps_gathered=True,
     )
 
 
 def _may_scatter(layout: Layout) -> bool:
     """Whether a sum of gradients can leave each replica only its part. float16 sums overflow."""
-    platform, types = layout.topology.platform, layout.abstract.model
-    is_sound = platform.scatters_between_processes or not layout.mesh.is_multi_process
-    return is_sound and all(types[name].dtype != jnp.float16 for name in layout.trained)
+    types = layout.abstract.model
+    return all(types[name].dtype != jnp.float16 for name in layout.trained)
 
 
 def _objection(task: Task, own: BatchShapes, part: int, is_exact: bool) -> Cause | None:
@@ -266,7 +265,7 @@ def _on_own_rows(task: Task, view: View, cause: Cause) -> StepPlan:
     carried = strategy._delayed if layout.replicas > 1 else None
     plan = StepPlan(program, view, layout, tuning, strategy, cause, spec, task.options.donate)
     scatters = strategy._is_plain_mean and _may_scatter(layout)
-    scattered = layout.update.scatterable(layout.groups) if scatters else frozenset()
+    scattered = layout.update.scatterable(layout.groups) if scatters else ()
     return dataclasses.replace(
         plan, carried=carried, gradient_dtype=_gradient_dtype(task), scattered=scattered
     )
@@ -287,7 +286,8 @@ def _on_whole_batch(
         layout = with_split_state(layout)
     row_axes = () if in_place else layout.topology.batch_axes
     has_gaps = shapes.split(share).real_rows() is not None
-    view = Whole(traces, share, row_axes, has_gaps, regathers=not keeps_gathered)
+    adds_unscaled = layout.topology.platform.hoists_sums and all(map(_has_wide_range, set(traces)))
+    view = Whole(traces, share, row_axes, has_gaps, not keeps_gathered, adds_unscaled)
     # State that is split only for speed is faster with XLA's merged all-reduce.
     is_sharded = layout.split_weights or (layout.partitions and options.shard_optimizer)
     tuning: Tuning = "sharded" if is_sharded else "plain"
@@ -300,6 +300,8 @@ def _on_whole_batch(
             "Remove that collective: the gradient already covers all rows."
         )
     program = programs.sharded_step if is_global else programs.whole_step
+    has_axis = {weights for weights, cut in layout.slices.items() if cut.axis is not None}
+    scattered = layout.update.scatterable(layout.groups) if has_axis else ()
     return StepPlan(
         program,
         view,
@@ -308,8 +310,20 @@ def _on_whole_batch(
         options.strategy,
         cause,
         donates=options.donate,
+        scattered=tuple(weights for weights in scattered if weights in has_axis),
         keeps_gathered=keeps_gathered,
     )
+
+
+def _has_wide_range(trace: LossTrace) -> bool:
+    """Whether all the loss's floats have float32's range, so that their scale does not matter."""
+    types = {
+        v.aval.dtype
+        for eqn in jaxprs.all_equations(trace.jaxpr)
+        for v in eqn.outvars
+        if hasattr(v.aval, "dtype")
+    }
+    return all(jnp.finfo(t).nexp >= 8 for t in types if jnp.issubdtype(t, jnp.floating))
 
 
 def _gradient_dtype(task: Task) -> Any:

@@ -160,9 +160,12 @@ class Exchange:
         loads = [_wire.cast(grads[names], self._gradient_dtype) for names in order]
         turns = _buckets.assign_group_by_size(loads, [False] * len(loads))
 
+        is_sound = (self._platform or platform_of(None)).scatters_soundly
+        scatter = _wire.scattered if is_sound else _wire.scattered_by_hand
+
         def send(turn: list[int], load: list[jax.Array]) -> list[jax.Array]:
             with self._log.bucket([name for i in turn for name in order[i]]):
-                return [lax.psum_scatter(grad, self.axis_name, tiled=True) for grad in load]
+                return [scatter(grad, self._axis) for grad in load]
 
         sends = [functools.partial(send, turn) for turn in turns]
         results = self._in_turn(sends, [[loads[i] for i in turn] for turn in turns])

@@ -1,5 +1,6 @@
 """The collectives that average one bucket."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,6 +68,17 @@ def mean(flat: jax.Array, axis: Axis, wide: bool) -> jax.Array:
         return axis.sum(flat / axis.size)
     total = axis.sum(flat)
     return (widen(total) if wide else total) / axis.size
+
+
+def scattered(array: jax.Array, axis: Axis) -> jax.Array:
+    """Sums an array over the replicas, and returns this one's part of the first axis."""
+    return lax.psum_scatter(array, axis.name, tiled=True)
+
+
+def scattered_by_hand(array: jax.Array, axis: Axis) -> jax.Array:
+    """Does the same, with as many bytes: each replica is sent the others' parts, and adds them."""
+    parts = widen(axis.all_to_all(array.reshape(axis.size, -1, *array.shape[1:])))
+    return functools.reduce(jnp.add, jnp.unstack(parts)).astype(array.dtype)
 
 
 def narrow_mean(

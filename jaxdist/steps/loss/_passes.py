@@ -53,6 +53,7 @@ class Outset(NamedTuple):
     loss_scale: jax.Array | None = None
     refolded: Sequence[str] = ()  # The streams that each micro-batch folds its number into.
     pools_divisor: bool = False  # Whether all replicas divide their losses by the same number.
+    divisor: int | None = None  # What all micro-batches divide theirs by, if not by their own size.
 
     def with_streams_folded(self, data: Any) -> "Outset":
         return self._replace(model=_folded(self.model, self.streams, data))
@@ -120,16 +121,17 @@ def run(
             rows = map_rows(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), stacked)
             index = first_index + done + i
             model = _folded(start.model | total.changed, start.refolded, index)
-            return _added(total, one(trace, model, index, rows))
+            return _added(total, one(trace, model, index, rows), start.divisor is None)
 
         return lax.fori_loop(0, count, add, total)
 
     total = nothing(start, traces[0], _wide_zeros)
     for trace, count in collections.Counter(traces).items():
         total = add_alike(total, trace, traces.index(trace), count)
-    scale = safe_divide(1, total.divisor)
-    grads = {name: scaled(grad, scale) for name, grad in total.grads.items()}
-    return total._replace(grads=cast_like(grads, start.model))
+    if start.divisor is None:
+        scale = safe_divide(1, total.divisor)
+        total = total._replace(grads={name: scaled(g, scale) for name, g in total.grads.items()})
+    return total._replace(grads=cast_like(total.grads, start.model))
 
 
 def nothing(start: Outset, like: LossTrace, zeros: Callable[..., Any] = jnp.zeros_like) -> LossPass:
@@ -154,7 +156,7 @@ def _single(start: Outset, trace: LossTrace, forward: Forward, inputs: Inputs) -
         summed, changed = forward(inputs._replace(model=model))
         total = summed.sums["loss"]["total"]
         size = summed.magnitude if trace.summary.is_weighted else trace.summary.count
-        divisor = jnp.asarray(size, total.dtype)
+        divisor = jnp.asarray(size if start.divisor is None else start.divisor, total.dtype)
         divisor = lax.pmean(divisor, REPLICA_AXIS) if start.pools_divisor else divisor
         mean = total / jnp.where(divisor == 0, 1, divisor)
         result = LossPass(summed.sums, {}, divisor, cast_like(changed, inputs.model))
@@ -180,10 +182,10 @@ def _stacked(rows: Any, first: int, count: int, size: int, arrange: Callable[...
     return map_rows(stack, rows)
 
 
-def _added(total: LossPass, part: LossPass) -> LossPass:
-    grads = {
-        name: grad + scaled(part.grads[name].astype(grad.dtype), part.divisor)
-        for name, grad in total.grads.items()
-    }
-    sums = jax.tree.map(jnp.add, total.sums, part.sums)
-    return LossPass(sums, grads, total.divisor + part.divisor, part.changed)
+def _added(total: LossPass, part: LossPass, has_own_divisor: bool) -> LossPass:
+    grads, divisor = cast_like(part.grads, total.grads), part.divisor
+    if has_own_divisor:
+        grads = {name: scaled(grad, part.divisor) for name, grad in grads.items()}
+        divisor = total.divisor + part.divisor
+    sums, grads = jax.tree.map(jnp.add, (total.sums, total.grads), (part.sums, grads))
+    return LossPass(sums, grads, divisor, part.changed)

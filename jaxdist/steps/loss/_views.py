@@ -34,6 +34,8 @@ class Whole:
             and split weights stay where they are.
         has_gaps: Whether padding lies between the real rows, and not only after them.
         regathers: Whether the backward pass gathers sharded weights again, to save memory.
+        adds_unscaled: Whether all micro-batches divide their losses by one number. XLA can then
+            sum their gradients over the devices once, after the last.
     """
 
     name: ClassVar[str] = "whole"
@@ -44,6 +46,7 @@ class Whole:
     row_axes: tuple[str, ...]
     has_gaps: bool
     regathers: bool = True
+    adds_unscaled: bool = False
 
     def assign(self, shapes: BatchShapes, topology: Topology) -> tuple[RowSplit, np.ndarray | None]:
         split = shapes.split(self.share)
@@ -51,6 +54,8 @@ class Whole:
 
     def run(self, layout: Layout, start: Outset, batch: Any, places: Any) -> LossPass:
         size, topology = sum(trace.rows for trace in self.traces), layout.topology
+        if self.adds_unscaled and len(self.traces) > 1:
+            start = start._replace(divisor=sum(trace.summary.count for trace in self.traces))
         run = functools.partial(
             _passes.run,
             start,

@@ -16,7 +16,7 @@ from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.states import Arrays, Buffer, in_field
 from jaxdist.steps.loss import LossPass, training_start
 from jaxdist.steps.programs._hooks import Hooks, backward_order
-from jaxdist.steps.programs._shared import reduced, split_axis
+from jaxdist.steps.programs._shared import reduced
 from jaxdist.steps.programs._step_plan import StepPlan
 from jaxdist.steps.programs._whole import updated
 from jaxdist.sync import StrategyState, in_turn
@@ -29,20 +29,19 @@ def gathered_step(
     plan: StepPlan, buffers: Sequence[jax.Array], batch: Any, counts: jax.Array, guard: jax.Array
 ) -> Any:
     """XLA divides the update, as the state is divided."""
-    specs = {buffer: buffer.partition for buffer in plan.layout.buffers if buffer in plan.scattered}
     gradients = plan.on_each_replica(
-        functools.partial(_own_gradients, plan, list(specs)),
+        functools.partial(_own_gradients, plan),
         plan.argument_specs(batch)[:3],
-        (WHOLE, list(specs.values())),
+        (WHOLE, [buffer.partition for buffer in plan.scattered]),
     )
     result, parts = gradients(buffers, batch, counts)
-    for buffer, part in zip(specs, parts, strict=True):
+    for buffer, part in zip(plan.scattered, parts, strict=True):
         result.grads.update(in_field("model", buffer.split(part)))
     return updated(plan, buffers, result, guard)
 
 
 def _own_gradients(
-    plan: StepPlan, split: list[Buffer], buffers: Sequence[jax.Array], batch: Any, counts: jax.Array
+    plan: StepPlan, buffers: Sequence[jax.Array], batch: Any, counts: jax.Array
 ) -> tuple[LossPass, list[jax.Array]]:
     """Returns what all replicas agree on, and this one's parts of the sharded gradients."""
     layout, stored = plan.layout, dict(zip(plan.layout.buffers, buffers, strict=True))
@@ -51,7 +50,7 @@ def _own_gradients(
     tree = tree.with_weights(_gathered(plan, stored))
     own = plan.view.run(layout, training_start(layout, tree, plan.view.traces), batch, counts)
     mean, _ = reduced(plan, Hooks.plain(plan, tree.step), own, StrategyState())
-    return mean.whole, [mean.parts[buffer] for buffer in split]
+    return mean.whole, [mean.parts[buffer] for buffer in plan.scattered]
 
 
 def _gathered(plan: StepPlan, stored: dict[Buffer, jax.Array]) -> Arrays:
@@ -62,10 +61,8 @@ def _gathered(plan: StepPlan, stored: dict[Buffer, jax.Array]) -> Arrays:
     turns = [order[i : i + _WEIGHTS_AT_ONCE] for i in range(0, len(order), _WEIGHTS_AT_ONCE)]
 
     def send(names: list[str], parts: list[jax.Array]) -> list[jax.Array]:
-        pairs = zip(names, parts, strict=True)
-        return [
-            lax.all_gather(x, REPLICA_AXIS, axis=split_axis(split[n]), tiled=True) for n, x in pairs
-        ]
+        pairs = zip(parts, (layout.split_axis(split[name]) or 0 for name in names), strict=True)
+        return [lax.all_gather(x, REPLICA_AXIS, axis=axis, tiled=True) for x, axis in pairs]
 
     loads = [
         [jnp.astype(stored[split[n]], trace.inputs.model[n].dtype) for n in turn] for turn in turns

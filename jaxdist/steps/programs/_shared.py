@@ -11,7 +11,7 @@ from jaxdist import replicas
 from jaxdist.losses import safe_divide
 from jaxdist.placement import is_key
 from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.states import Arrays, Buffer, Tree, keyed, scaled
+from jaxdist.states import Arrays, Buffer, Tree, keyed, scaled, sliceable
 from jaxdist.steps.loss import LossPass, training_start
 from jaxdist.steps.programs._apply import apply_update, unless
 from jaxdist.steps.programs._hooks import Hooks, floating, per_replica
@@ -85,38 +85,22 @@ def reduced(
     return _Reduced(LossPass(sums, grads, divisor * to_sum, changed), parts), state
 
 
-def split_axis(buffer: Buffer) -> int:
-    """Returns the axis along which the replicas divide a partitioned weight."""
-    return next(i for i, axes in enumerate(buffer.partition) if axes)
-
-
 def _scatter(
     plan: StepPlan, exchange: Exchange, grads: Arrays, riders: Arrays
 ) -> tuple[Arrays, Arrays, dict[Buffer, jax.Array]]:
     """Does what a plain strategy does, but leaves a replica only its part of some gradients."""
-    names = {
-        b: tuple(e.key.name for e in b.entries) for b in plan.layout.buffers if b in plan.scattered
-    }
-    named, sent = keyed("model", grads), {}
+    layout, named, sent = plan.layout, keyed("model", grads), {}
+    names = {b: tuple(e.key.name for e in b.entries) for b in plan.scattered}
     for buffer, own in names.items():
-        grad = buffer.join(named)
-        sent[own] = (
-            jnp.moveaxis(grad, split_axis(buffer), 0)
-            if buffer.partition
-            else sliceable(grad, exchange.size)
-        )
+        grad, axis = buffer.join(named), layout.split_axis(buffer)
+        sent[own] = sliceable(grad, exchange.size) if axis is None else jnp.moveaxis(grad, axis, 0)
     parts, sums = {}, exchange._own_sums(sent)
     for buffer, own in names.items():
         part = sums[own] if exchange._leaves_sums else sums[own] / exchange.size
-        parts[buffer] = jnp.moveaxis(part, 0, split_axis(buffer)) if buffer.partition else part
+        parts[buffer] = jnp.moveaxis(part, 0, layout.split_axis(buffer) or 0)
     scattered = {name for own in names.values() for name in own}
-    rest = {name: grads[name] for name in plan.layout.trained if name not in scattered}
+    rest = {name: grads[name] for name in layout.trained if name not in scattered}
     return *exchange._for_gradients().mean(rest, riders), parts
-
-
-def sliceable(array: jax.Array, replicas: int) -> jax.Array:
-    """Returns the array flat, and padded so that the replicas divide it."""
-    return jnp.pad(array.reshape(-1), (0, -array.size % replicas))
 
 
 def _over_common_divisor(plan: StepPlan, own: LossPass) -> tuple[Arrays, Any]:

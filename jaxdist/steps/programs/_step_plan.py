@@ -57,7 +57,7 @@ class StepPlan:
     donates: bool = False
     carried: Stream | None = dataclasses.field(default=None, compare=False)
     gradient_dtype: Any = None
-    scattered: frozenset[Buffer] = frozenset()
+    scattered: tuple[Buffer, ...] = ()
     keeps_gathered: bool = False
 
     def on_each_replica(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:

@@ -18,11 +18,15 @@ Buffers = Sequence[jax.Array]
 
 def whole_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guard: Any) -> Any:
     """Each replica updates its own copy of the weights, or under `shard_optimizer` its slice."""
-    specs = plan.layout.specs
+    layout, result = plan.layout, _gradients(plan, buffers, batch, places)
+    slices = [result.grads.pop(buffer.key.name) for buffer in plan.scattered]
+    cuts = [layout.slices[buffer].spec for buffer in plan.scattered]
     update = plan.on_each_replica(
-        lambda *args: updated(plan, *args), (specs, WHOLE, WHOLE), (WHOLE, specs)
+        lambda *args: updated(plan, *args),
+        (layout.specs, WHOLE, WHOLE, cuts),
+        (WHOLE, layout.specs),
     )
-    return update(buffers, _gradients(plan, buffers, batch, places), guard)
+    return update(buffers, result, guard, slices)
 
 
 def sharded_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guard: Any) -> Any:
@@ -39,10 +43,13 @@ def _gradients(plan: StepPlan, buffers: Buffers, batch: Any, places: Any) -> Los
     return plan.view.run(plan.layout, start, batch, places)
 
 
-def updated(plan: StepPlan, buffers: Buffers, result: LossPass, guard: Any) -> Any:
+def updated(
+    plan: StepPlan, buffers: Buffers, result: LossPass, guard: Any, slices: Buffers = ()
+) -> Any:
     layout, (sums, grads, divisor, changed) = plan.layout, result
     scale = safe_divide(divisor, sums["loss"]["weight"])
-    applied = apply_update(layout, layout.unpack(buffers), grads, scale, sums, changed, guard)
+    tree, own = layout.unpack(buffers), dict(zip(plan.scattered, slices, strict=False))
+    applied = apply_update(layout, tree, grads, scale, sums, changed, guard, own)
     metrics = plan.view.traces[0].summary.finish(sums)
     report = StepReport(metrics, Details.of(applied.figures, sums), applied.guard)
     return report, layout.pack(applied.counted)
