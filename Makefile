@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick contract gpu lint notebooks wheel
+.PHONY: demo test quick contract planned gpu lint notebooks wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxdist train --workdir=run
@@ -10,14 +10,20 @@ demo: $(VENV)/.installed
 
 test: lint
 	$(BIN)/python -m compileall -q jaxdist tests
-	$(BIN)/pytest -n 2 --dist loadscope -m "not contract"
+	$(BIN)/pytest -n 2 --dist loadscope -m "not contract and not planned"
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadscope -m "not slow and not contract"
+	$(BIN)/pytest -n 2 --dist loadscope -m "not slow and not contract and not planned"
 
 # The other tests compile without XLA's optimisations, to save time.
 contract: $(VENV)/.installed
 	XLA_FLAGS= $(BIN)/pytest -n 2 --dist loadscope -m contract
+
+# Compiles for H100s. It needs no GPU.
+planned: $(VENV)/.installed
+	$(BIN)/pip freeze | grep -E '^jax(lib)?==' > $(VENV)/jax.txt
+	$(BIN)/pip install --quiet --constraint $(VENV)/jax.txt --editable '.[plan]'
+	XLA_FLAGS= $(BIN)/pytest -n 2 -m planned tests/accelerators
 
 gpu: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[cuda]'

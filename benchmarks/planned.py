@@ -41,10 +41,8 @@ _DTYPE = flags.DEFINE_enum("dtype", "bfloat16", ["bfloat16", "float32"], "To com
 
 def figures(compiled, devices):
     """Returns the bytes that a card holds, those that it sends, and the estimated seconds."""
-    sizes, schedule = (
-        compiled.memory_analysis(),
-        targets.Schedule.read(compiled.as_text(), len(devices)),
-    )
+    sizes = compiled.memory_analysis()
+    schedule = targets.Schedule.read(compiled.as_text(), len(devices))
     memory = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
     return memory, schedule.sent, targets.estimate(schedule, targets.Machine.of(devices)).step
 
@@ -79,9 +77,8 @@ def compare(model, devices):
 def choose(model, devices):
     arguments = model.loss_fn, planned_models.OPTIMIZER, model.weights, model.batch(len(devices))
     print(jaxdist.choose_layout(*arguments, replicas=devices, compute_dtype=_DTYPE.value))
-    print(
-        f"Peak of this process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB"
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"This process has needed {peak / 1e9:.1f} GB so far.")
 
 
 def main(_):

@@ -179,7 +179,7 @@ class Update:
     def _wanted(
         self, flat: Mapping[WeightGroup, tuple[Formula, ...]]
     ) -> tuple[list[Key], list[Any]]:
-        """Returns the arrays outside those groups. Then their variables, and the groups' scalars."""
+        """Returns the arrays outside those groups, and their variables with the groups' scalars."""
         done = {key for group in flat for name in group.names for key in self.keys(name).values()}
         loose = [key for key in self._outputs if key not in done]
         needed = self._analysis.scalars(formula for found in flat.values() for formula in found)

@@ -317,12 +317,8 @@ def _on_whole_batch(
 
 def _has_wide_range(trace: LossTrace) -> bool:
     """Whether all the loss's floats have float32's range, so that their scale does not matter."""
-    types = {
-        v.aval.dtype
-        for eqn in jaxprs.all_equations(trace.jaxpr)
-        for v in eqn.outvars
-        if hasattr(v.aval, "dtype")
-    }
+    results = (var.aval for eqn in jaxprs.all_equations(trace.jaxpr) for var in eqn.outvars)
+    types = {getattr(aval, "dtype", bool) for aval in results}
     return all(jnp.finfo(t).nexp >= 8 for t in types if jnp.issubdtype(t, jnp.floating))
 
 

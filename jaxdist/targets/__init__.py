@@ -3,15 +3,15 @@
 from jaxdist.targets._cards import CARDS, Card
 from jaxdist.targets._devices import Machine, capacity, compiling_for, is_target, target_devices
 from jaxdist.targets._estimate import Time, estimate
-from jaxdist.targets._schedule import Collective, Schedule, bytes_sent
+from jaxdist.targets._schedule import Schedule, Transfer, bytes_sent
 
 __all__ = [
     "CARDS",
     "Card",
-    "Collective",
     "Machine",
     "Schedule",
     "Time",
+    "Transfer",
     "bytes_sent",
     "capacity",
     "compiling_for",

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxdist.targets._cards import Card
 from jaxdist.targets._devices import Machine
-from jaxdist.targets._schedule import Collective, Kernel, Loop, Schedule, Wait
+from jaxdist.targets._schedule import Arrival, Kernel, Loop, Schedule, Transfer
 
 # The shares of a card's peaks that good kernels are taken to reach.
 _OF_FLOPS, _OF_MEMORY, _OF_NVLINK = 0.66, 0.8, 0.82
@@ -44,14 +44,14 @@ def estimate(schedule: Schedule, machine: Machine) -> Time:
 
 def _replay(schedule: Schedule, machine: Machine, now: float, free: float) -> tuple[float, float]:
     """Returns when the card is done, and when its link is. Collectives travel one at a time."""
-    ends: dict[Collective, float] = {}
+    ends: dict[Transfer, float] = {}
     for event in schedule.events:
         match event:
             case Kernel():
                 now += _kernel_seconds(event, machine.card)
-            case Collective():
+            case Transfer():
                 free = ends[event] = max(now, free) + _collective_seconds(event, machine)
-            case Wait():
+            case Arrival():
                 now = max(now, ends[event.collective])
             case Loop() if event.trips:
                 now, free = _replay(event.body, machine, now, free)
@@ -68,7 +68,7 @@ def _kernel_seconds(kernel: Kernel, card: Card) -> float:
     return max(bounds) + _KERNEL_SECONDS
 
 
-def _collective_seconds(collective: Collective, machine: Machine) -> float:
+def _collective_seconds(collective: Transfer, machine: Machine) -> float:
     """A ring is as slow as its slowest link, and the rings of a host share its network."""
     hosts = [machine.hosts[device] for device in collective.group]
     speed = machine.card.nvlink * _OF_NVLINK

@@ -25,8 +25,8 @@ class Kernel:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Collective:
-    """Starts to travel. Kernels go on until its `Wait`.
+class Transfer:
+    """A collective starts to travel. Kernels go on until its `Arrival`.
 
     Attributes:
         operands: One device's.
@@ -43,8 +43,8 @@ class Collective:
 
 
 @dataclasses.dataclass(frozen=True)
-class Wait:
-    collective: Collective
+class Arrival:
+    collective: Transfer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Loop:
 class Schedule:
     """A loop of unknown length counts as one round, and a choice as its longest branch."""
 
-    events: tuple[Kernel | Collective | Wait | Loop, ...]
+    events: tuple[Kernel | Transfer | Arrival | Loop, ...]
 
     @classmethod
     def read(cls, text: str, devices: int) -> "Schedule":
@@ -65,7 +65,7 @@ class Schedule:
         module = hlo.parse(text)
         return _schedule(module, module.entry, devices)
 
-    def flat(self, times: int = 1) -> Iterator[tuple[Kernel | Collective | Wait, int]]:
+    def flat(self, times: int = 1) -> Iterator[tuple[Kernel | Transfer | Arrival, int]]:
         """Yields each event once, with how often it happens."""
         for event in self.events:
             if isinstance(event, Loop):
@@ -74,8 +74,8 @@ class Schedule:
                 yield event, times
 
     @property
-    def collectives(self) -> list[tuple[Collective, int]]:
-        return [(event, times) for event, times in self.flat() if isinstance(event, Collective)]
+    def collectives(self) -> list[tuple[Transfer, int]]:
+        return [(event, times) for event, times in self.flat() if isinstance(event, Transfer)]
 
     @property
     def sent(self) -> float:
@@ -93,16 +93,16 @@ class Schedule:
 
 def _schedule(module: hlo.Module, name: str, devices: int) -> Schedule:
     among = module.computations[name]
-    events: list[Kernel | Collective | Wait | Loop] = []
-    started: dict[str, list[Collective]] = {}
+    events: list[Kernel | Transfer | Arrival | Loop] = []
+    started: dict[str, list[Transfer]] = {}
     for op in among.values():
         opcode = op.opcode.removesuffix("-start")
         if op.opcode.endswith("-done"):
-            events += map(Wait, started.pop(op.operands[0], ()))
+            events += map(Arrival, started.pop(op.operands[0], ()))
         elif found := list(_collectives(module, among, op, devices)):
             events += found
             if opcode == op.opcode or op.is_sync:
-                events += map(Wait, found)
+                events += map(Arrival, found)
             else:
                 started[op.name] = found
         elif opcode in ("while", "call", "conditional", "async"):
@@ -118,12 +118,12 @@ def _schedule(module: hlo.Module, name: str, devices: int) -> Schedule:
 
 def _collectives(
     module: hlo.Module, among: hlo.Computation, op: hlo.Instruction, devices: int
-) -> Iterator[Collective]:
+) -> Iterator[Transfer]:
     """Yields the collective that an instruction is, or those that it wraps."""
     opcode = op.opcode.removesuffix("-start")
     if opcode in _COLLECTIVES:
         operands = tuple(shape for name in op.operands for shape in among[name].results)
-        yield Collective(opcode.replace("-", "_"), operands, op.group or tuple(range(devices)))
+        yield Transfer(opcode.replace("-", "_"), operands, op.group or tuple(range(devices)))
     elif opcode in ("async", "fusion"):
         inner = module.computations[op.called[0]]
         for part in inner.values():

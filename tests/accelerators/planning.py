@@ -1,6 +1,9 @@
-"""Shared by the tests that compile for GPUs. They are skipped without the extra `plan`."""
+"""Shared by the tests of steps for GPUs. Those that compile for one need the extra `plan`."""
 
+import contextlib
+import dataclasses
 import unittest
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,6 +11,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxdist
 from jaxdist import targets
+from jaxdist.platforms import _platform
+
+
+@contextlib.contextmanager
+def as_on_gpu(capacity=2**40):
+    """Makes a GPU's choices for CPU devices, so that the steps that it gets can be run."""
+    like = dataclasses.replace(_platform.platform_named("gpu"), options={}, queued_bytes=2**24)
+    with (
+        mock.patch.dict(_platform._PLATFORMS, cpu=like),
+        mock.patch.object(targets, "capacity", lambda devices: capacity),
+    ):
+        yield
 
 
 def devices(card="h100", **options):

@@ -1,8 +1,10 @@
 """Draws a trainer and a problem at random, and compares a few steps with plain `jit`.
 
-`python -m tests.steps.drawn 0 300` runs many seeds, and prints those that fail.
+`python -m tests.steps.drawn 0 300` runs many seeds, and prints those that fail. With a third
+argument, `gpu`, the steps are planned as for a GPU.
 """
 
+import contextlib
 import sys
 import tempfile
 import traceback
@@ -18,6 +20,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jaxdist
 from tests import models
+from tests.accelerators import planning
 
 WORDS = 12
 OPTIMIZERS = {
@@ -205,22 +208,23 @@ def with_jit(loss, optimizer, weights, frozen, batches):
     return params | fixed, mean, losses
 
 
-def main(start, stop):
+def main(start, stop, like="cpu"):
     jaxdist.initialize(cpu_devices=8)
     warnings.simplefilter("error", UserWarning)
     failed = 0
-    for seed in range(start, stop):
+    for seed in range(int(start), int(stop)):
         try:
-            check(seed)
+            with planning.as_on_gpu() if like == "gpu" else contextlib.nullcontext():
+                check(seed)
         except Exception:
             failed += 1
             traceback.print_exc(limit=-3, file=sys.stdout)
         if seed % 25 == 24:
             print(f"Seed {seed}: {failed} failed so far", flush=True)
             jax.clear_caches()
-    print(f"{stop - start - failed} passed, {failed} failed")
+    print(f"{int(stop) - int(start) - failed} passed, {failed} failed")
     return failed
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    sys.exit(bool(main(*sys.argv[1:])))

@@ -128,6 +128,8 @@ class _RowWalk:
         results = self.jaxpr(*bodies, tags)
         if _source.is_from_jax(bodies[0]):  # Its lines are those of whoever called it first.
             results = [_moved(tag, op.eqn, tags) for tag in results]
+        if self.sizes[1] == 1 and _is_softmax(op.eqn) and _is_softmax(op.twin):
+            return results
         if op.name in CUSTOM_DERIVATIVES and self.derivatives:
             if any(isinstance(tag, Mixed) for tag in results):
                 return results
@@ -272,6 +274,13 @@ def _is_take_along_axis(op: Operation) -> bool:
     """JAX builds another gather for an axis of size 1, which picks the same numbers."""
     calls = [(eqn.params.get("name"), *jaxprs.bodies(eqn)) for eqn in (op.eqn, op.twin)]
     return all(name == "take_along_axis" and _source.is_from_jax(body) for name, body in calls)
+
+
+def _is_softmax(eqn: Any) -> bool:
+    """JAX's derivative of it sums over each axis of size 1, which changes no number."""
+    rule = getattr(eqn.params.get("jvp_jaxpr_fun"), "debug_info", None)
+    is_named = getattr(rule, "func_name", None) == "_softmax_jvp"
+    return is_named and _source.is_from_jax(jaxprs.bodies(eqn)[0])
 
 
 def _shifted(tag: Tag, by: int, op: Operation) -> Tag:
