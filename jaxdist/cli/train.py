@@ -10,6 +10,7 @@ Examples:
   jaxdist train --workdir=run
   jaxdist train --workdir=iris --data=iris.csv --label=species
   jaxdist train --workdir=poems --recipe=language_model --data=poems.txt --strategy=diloco
+  jaxdist train --recipe=language_model --depth=24 --width=2048 --heads=16 --plan=h100:2x8
   jaxdist launch --nproc=2 -m jaxdist train --workdir=run
 """
 
@@ -25,7 +26,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 
 import jaxdist
-from jaxdist.cli import _cache, _strategy_flags, _workdir
+from jaxdist.cli import _cache, _layout_flags, _strategy_flags, _workdir
 
 if TYPE_CHECKING:
     from jaxdist.recipes import Recipe
@@ -78,16 +79,7 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
     absl_flags.DEFINE_bool(
         "auto_detect", False, "Let JAX find the other hosts of a TPU pod or Kubernetes job.", flags
     )
-    count("micro_batches", 1, "Parts that each replica takes its rows in, to save memory.")
-    absl_flags.DEFINE_bool(
-        "shard_optimizer", False, "Split the optimizer's state over the replicas.", flags
-    )
-    absl_flags.DEFINE_bool(
-        "shard_weights",
-        False,
-        "Split the weights too, for a model too large for one device.",
-        flags,
-    )
+    _layout_flags.define(flags)
     absl_flags.DEFINE_enum(
         "compute_dtype",
         None,
@@ -106,9 +98,9 @@ def define_flags(flags: absl_flags.FlagValues) -> None:
 def _check_usage(flags: absl_flags.FlagValues, args: Sequence[str]) -> None:
     if args:
         raise absl_flags.Error(f"It takes flags only, such as --data=FILE, but got {args[0]!r}.")
-    if not flags.workdir:
+    if not flags.workdir and flags.plan is None:
         raise absl_flags.Error("Say where to write, as in --workdir=run.")
-    if "://" in flags.workdir:
+    if "://" in (flags.workdir or ""):
         raise absl_flags.Error(f"--workdir is {flags.workdir}. It must be a local folder.")
     if (flags.label is not None or flags.ignore or flags.keep) and (
         flags.recipe != "classifier" or not flags.data
@@ -137,7 +129,7 @@ def _shape(flags: absl_flags.FlagValues) -> dict[str, int]:
     return {name: getattr(flags, name) for name in _SHAPE if flags.recipe == "language_model"}
 
 
-def _recipe(flags: absl_flags.FlagValues, keep: Sequence[str] = ()) -> "Recipe":
+def _recipe(flags: absl_flags.FlagValues, keep: Sequence[str] = (), device: Any = None) -> "Recipe":
     from jaxdist import recipes
 
     names = ("batch_size", "learning_rate", "seed")
@@ -148,7 +140,7 @@ def _recipe(flags: absl_flags.FlagValues, keep: Sequence[str] = ()) -> "Recipe":
     if flags.recipe == "classifier":
         options |= {"label": flags.label, "ignore": flags.ignore, "keep": [*flags.keep, *keep]}
         return recipes.classifier(data, **options)
-    return recipes.language_model(data, **options, **_shape(flags))
+    return recipes.language_model(data, **options, **_shape(flags), device=device)
 
 
 def _recipe_of_run(flags: absl_flags.FlagValues, earlier: Mapping[str, Any] | None) -> "Recipe":
@@ -184,6 +176,45 @@ def _choose(
     if jax.process_index() == 0:
         print(report, end="\n\n", flush=True)
     return chosen
+
+
+def _plan(flags: absl_flags.FlagValues, chosen: Mapping[str, Any]) -> None:
+    devices = _layout_flags.target_devices(flags)
+    recipe = _recipe(flags, device=devices[0])
+    print(
+        f"Compiling the {flags.recipe} recipe for {len(devices)} x {devices[0].device_kind}, "
+        f"{recipe.batch_size} rows a step. Nothing runs, so times are estimates.",
+        flush=True,
+    )
+    print(_layout_flags.choose(flags, recipe, _options(flags, recipe, devices, chosen)))
+
+
+def _options(
+    flags: absl_flags.FlagValues, recipe: "Recipe", replicas: Any, chosen: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the trainer's options but for the layout, with the strategy if that is settled."""
+    options = {"replicas": replicas, "compute_dtype": flags.compute_dtype or recipe.compute_dtype}
+    if chosen["strategy"] != _strategy_flags.AUTO:
+        options["strategy"] = _strategy_flags.build(chosen, recipe.schedule)
+    return options
+
+
+def _layout(
+    flags: absl_flags.FlagValues,
+    recipe: "Recipe",
+    earlier: Mapping[str, Any] | None,
+    options: Mapping[str, Any],
+) -> Mapping[str, Any]:
+    """A run that resumes keeps its micro-batches, since they decide its random numbers."""
+    import jax
+
+    if flags.layout != "auto":
+        return _layout_flags.given(flags)
+    kept = {name: value for name, value in (earlier or {}).items() if name == "micro_batches"}
+    choice = _layout_flags.choose(flags, recipe, {**options, **kept})
+    if jax.process_index() == 0:
+        print(choice, end="\n\n", flush=True)
+    return choice
 
 
 def _export(recipe: "Recipe", model: Any, path: pathlib.Path) -> None:
@@ -235,6 +266,9 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
     started = time.perf_counter()
     _check_usage(flags, args)
     chosen = _strategy_flags.settings(flags)
+    if flags.plan is not None:
+        _plan(flags, chosen)
+        return 0
     workdir = pathlib.Path(os.path.expanduser(flags.workdir))
     replicas = _join(flags.replicas, flags.auto_detect)
 
@@ -257,19 +291,16 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         **_shape(flags),
         **chosen,
     }
-    cluster.require_same("the flags", {f"--{name}": str(v) for name, v in settings.items()})
-    options = {
-        "replicas": replicas,
-        "micro_batches": flags.micro_batches,
-        "shard_optimizer": flags.shard_optimizer,
-        "shard_weights": flags.shard_weights,
-        "compute_dtype": flags.compute_dtype or recipe.compute_dtype,
-    }
-    if chosen["strategy"] == _strategy_flags.AUTO:
+    facts = {f"--{name}": str(v) for name, v in {**settings, "layout": flags.layout}.items()}
+    cluster.require_same("the flags", facts)
+    options = _options(flags, recipe, replicas, chosen)
+    options |= _layout(flags, recipe, earlier, options)
+    settings["micro_batches"] = options["micro_batches"]
+    if "strategy" not in options:
         chosen = _choose(recipe, earlier, options)
         settings |= chosen
-    strategy = _strategy_flags.build(chosen, recipe.schedule)
-    trainer = jaxdist.DataParallel(recipe.loss_fn, recipe.optimizer, strategy, **options)
+        options["strategy"] = _strategy_flags.build(chosen, recipe.schedule)
+    trainer = jaxdist.DataParallel(recipe.loss_fn, recipe.optimizer, **options)
     state = trainer.init(recipe.make_model, seed=flags.seed)
     explanation = trainer.explain(state, recipe.train_batch(0))
 
@@ -315,7 +346,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
             if leads:
                 # The recipe's own loss may use kernels that JAX cannot store.
                 loss_fn = recipes.Recipe.loss_fn
-                plain = jaxdist.DataParallel(loss_fn, recipe.optimizer, strategy, **options)
+                plain = jaxdist.DataParallel(loss_fn, recipe.optimizer, **options)
                 plain.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
         # A large model has no room beside the state, nor beside the loaded one.
         cluster.release_stranded_memory(always=True)

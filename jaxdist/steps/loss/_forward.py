@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec
 from jaxdist import jaxprs
 from jaxdist.data import map_rows
 from jaxdist.placement import WHOLE
-from jaxdist.states import Layout, axes_of, spec_of
+from jaxdist.states import Arrays, Layout, axes_of, spec_of
 from jaxdist.steps.loss._passes import Forward
-from jaxdist.steps.loss._trace import Inputs, LossTrace, Outputs
+from jaxdist.steps.loss._trace import Inputs, LossTrace, Outputs, cast_like
 
 # What a model does to a weight before it multiplies by it. To keep the result for the backward
 # pass would be to keep the gathered weight.
@@ -22,9 +22,13 @@ _DONE_AGAIN = ("name", "sharding_constraint", "convert_element_type", "reshape",
 
 
 def on_whole_batch(
-    layout: Layout, row_axes: tuple[str, ...], regathers: bool, trace: LossTrace
+    layout: Layout,
+    row_axes: tuple[str, ...],
+    regathers: bool,
+    held: Container[str],
+    trace: LossTrace,
 ) -> Forward:
-    return _gathering(layout, trace, regathers) if row_axes else trace
+    return _gathering(layout, trace, regathers, held) if row_axes else trace
 
 
 def may_use_axis(trace: LossTrace) -> bool:
@@ -53,40 +57,71 @@ def as_only_replica(fn: Callable[..., Any], names: Sequence[str]) -> Callable[..
     return functools.reduce(with_axis, names, fn)
 
 
-def _gathering(layout: Layout, trace: LossTrace, regathers: bool) -> Forward:
-    """Gathers each weight for the loss and, if it `regathers`, once more for the backward pass.
+def gathered_ahead(layout: Layout, trace: LossTrace, model: Arrays) -> Arrays:
+    """Gathers the sharded weights, in the loss's types, but for those that a scan cuts up."""
+    stacked = _stacked(trace)
+    names = [name for name in layout.split_weights if name not in stacked]
+    return {
+        name: _gathered(layout, name, x)
+        for name, x in cast_like({name: model[name] for name in names}, trace.inputs.model).items()
+    }
 
-    Only the split over the batch's axes is undone. That over other axes is tensor parallelism.
-    """
-    if not (partitions := layout.split_weights):
+
+def as_stored(layout: Layout, name: str, array: jax.Array) -> jax.Array:
+    """Splits an array as that weight is split, and gives it the weight's type."""
+    return _split(layout, array, layout.split_weights[name]).astype(
+        layout.abstract.model[name].dtype
+    )
+
+
+def _gathering(
+    layout: Layout, trace: LossTrace, regathers: bool, held: Container[str] = ()
+) -> Forward:
+    """Gathers each weight for the loss and, if it `regathers`, once more for the backward pass."""
+    if not (names := [name for name in layout.split_weights if name not in held]):
         return trace
-    topology, stacked = layout.topology, jaxprs.scanned_inputs(trace.jaxpr)
-    place = {name: i for i, name in enumerate(sorted(trace.inputs.model))}
-
-    def split(weight: jax.Array, spec: PartitionSpec) -> jax.Array:
-        return lax.with_sharding_constraint(weight, topology.sharding(spec))
-
-    def rest(name: str) -> list[tuple[str, ...]]:
-        axes = axes_of(partitions[name], trace.inputs.model[name].ndim)
-        return [tuple(axis for axis in names if axis not in topology.batch_axes) for names in axes]
+    stacked = _stacked(trace)
 
     def layer(name: str, weight: jax.Array) -> jax.Array:
+        rest = _tensor_axes(layout, name)
         if weight.shape == trace.inputs.model[name].shape[1:]:
-            return split(weight, spec_of(rest(name)[1:]))
-        return weight if any(rest(name)) else split(weight, WHOLE)
+            return _split(layout, weight, spec_of(rest[1:]))
+        return weight if any(rest) else _split(layout, weight, WHOLE)
 
     # Left to itself, XLA may keep a layer's weights split, and send far larger activations.
-    layers = {place[n]: functools.partial(layer, n) for n in partitions if place[n] in stacked}
+    layers = {stacked[name]: functools.partial(layer, name) for name in names if name in stacked}
     fn = dataclasses.replace(trace, jaxpr=jaxprs.with_changed_slices(trace.jaxpr, layers))
 
-    def gathered(name: str, weight: jax.Array) -> jax.Array:
-        weight = split(weight, partitions[name])  # This holds for the gradient too.
-        return weight if place[name] in stacked else split(weight, spec_of(rest(name)))
+    def ready(name: str, weight: jax.Array) -> jax.Array:
+        if name in stacked:
+            return _split(layout, weight, layout.split_weights[name])
+        return _gathered(layout, name, weight)
 
     def run(inputs: Inputs) -> Outputs:
-        weights = {name: gathered(name, inputs.model[name]) for name in partitions}
+        weights = {name: ready(name, inputs.model[name]) for name in names}
         return fn(inputs._replace(model=inputs.model | weights))
 
     if not regathers:
         return run
     return jax.checkpoint(run, policy=lambda primitive, *_, **__: primitive.name not in _DONE_AGAIN)
+
+
+def _stacked(trace: LossTrace) -> dict[str, int]:
+    """Returns the weights that a scan takes a layer at a time, with their place in the inputs."""
+    places = jaxprs.scanned_inputs(trace.jaxpr)
+    return {name: i for i, name in enumerate(sorted(trace.inputs.model)) if i in places}
+
+
+def _gathered(layout: Layout, name: str, weight: jax.Array) -> jax.Array:
+    weight = _split(layout, weight, layout.split_weights[name])  # This holds for the gradient too.
+    return _split(layout, weight, spec_of(_tensor_axes(layout, name)))
+
+
+def _tensor_axes(layout: Layout, name: str) -> list[tuple[str, ...]]:
+    """Only a weight's split over the batch's axes is undone. The rest is tensor parallelism."""
+    axes = axes_of(layout.split_weights[name], layout.abstract.model[name].ndim)
+    return [tuple(a for a in names if a not in layout.topology.batch_axes) for names in axes]
+
+
+def _split(layout: Layout, array: jax.Array, spec: PartitionSpec) -> jax.Array:
+    return lax.with_sharding_constraint(array, layout.topology.sharding(spec))

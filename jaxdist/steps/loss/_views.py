@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from jaxdist.data import BatchShapes, RowSplit, map_rows
 from jaxdist.placement import SPLIT, WHOLE, Topology
 from jaxdist.replicas import REPLICA_AXIS
-from jaxdist.states import Layout
+from jaxdist.states import Arrays, Layout
 from jaxdist.steps.loss import _forward, _passes
 from jaxdist.steps.loss._passes import LossPass, Outset
 from jaxdist.steps.loss._trace import LossTrace
@@ -54,19 +54,24 @@ class Whole:
 
     def run(self, layout: Layout, start: Outset, batch: Any, places: Any) -> LossPass:
         size, topology = sum(trace.rows for trace in self.traces), layout.topology
+        held: Arrays = {}  # The sharded weights that are gathered once for all micro-batches.
         if self.adds_unscaled and len(self.traces) > 1:
             start = start._replace(divisor=sum(trace.summary.count for trace in self.traces))
+            if self.row_axes and not self.regathers:
+                held = _forward.gathered_ahead(layout, self.traces[0], start.model)
         run = functools.partial(
             _passes.run,
-            start,
+            start._replace(model=start.model | held),
             true_rows(topology, self.row_axes, batch, places, size),
             jnp.ones(size, bool),
             self.traces,
-            functools.partial(_forward.on_whole_batch, layout, self.row_axes, self.regathers),
+            functools.partial(_forward.on_whole_batch, layout, self.row_axes, self.regathers, held),
             arrange=lambda slices: topology.split_rows(slices, self.row_axes, axis=1),
         )
         needs_axis = any(map(_forward.may_use_axis, set(self.traces)))
-        return _forward.as_only_replica(run, self.traces[0].axis_names if needs_axis else ())()
+        result = _forward.as_only_replica(run, self.traces[0].axis_names if needs_axis else ())()
+        parts = {n: _forward.as_stored(layout, n, x) for n, x in result.grads.items() if n in held}
+        return result._replace(grads=result.grads | parts)
 
 
 def true_rows(topology: Topology, axes: tuple[str, ...], batch: Any, places: Any, size: int) -> Any:
