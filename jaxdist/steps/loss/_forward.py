@@ -68,17 +68,17 @@ def gathered_ahead(layout: Layout, trace: LossTrace, model: Arrays) -> Arrays:
 
 
 def as_stored(layout: Layout, name: str, array: jax.Array) -> jax.Array:
-    """Splits an array as that weight is split, and gives it the weight's type."""
-    return _split(layout, array, layout.split_weights[name]).astype(
-        layout.abstract.model[name].dtype
-    )
+    """Splits the gradient of such a weight as the weight is split, and gives it the stored type."""
+    whole = _split(layout, array, spec_of(_tensor_axes(layout, name)))  # Or XLA splits it earlier.
+    own = _split(layout, whole, layout.split_weights[name])
+    return own.astype(layout.abstract.model[name].dtype)
 
 
 def _gathering(
     layout: Layout, trace: LossTrace, regathers: bool, held: Container[str] = ()
 ) -> Forward:
     """Gathers each weight for the loss and, if it `regathers`, once more for the backward pass."""
-    if not (names := [name for name in layout.split_weights if name not in held]):
+    if not (names := layout.split_weights):
         return trace
     stacked = _stacked(trace)
 
@@ -93,6 +93,8 @@ def _gathering(
     fn = dataclasses.replace(trace, jaxpr=jaxprs.with_changed_slices(trace.jaxpr, layers))
 
     def ready(name: str, weight: jax.Array) -> jax.Array:
+        if name in held:  # Its gradient stays whole too, until the last micro-batch.
+            return _split(layout, weight, spec_of(_tensor_axes(layout, name)))
         if name in stacked:
             return _split(layout, weight, layout.split_weights[name])
         return _gathered(layout, name, weight)
