@@ -22,7 +22,7 @@ MODELS = {
     "resnet": planned_models.resnet,
     "lora": functools.partial(planned_models.gpt, rank=16),
     "7b": functools.partial(planned_models.gpt, depth=34, width=4096, **_LARGE),
-    "24b": functools.partial(planned_models.gpt, depth=52, width=6144, **_LARGE),
+    "24b": functools.partial(planned_models.gpt, depth=53, width=6144, **_LARGE),
 }
 # Each contender's options, and the hand-written step that its memory and time are set beside.
 CONTENDERS = {

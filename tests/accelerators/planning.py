@@ -14,13 +14,17 @@ from jaxdist import targets
 from jaxdist.platforms import _platform
 
 
+def with_capacity(nbytes):
+    return mock.patch.object(targets, "capacity", lambda devices: nbytes)
+
+
 @contextlib.contextmanager
 def as_on_gpu(capacity=2**40):
     """Makes a GPU's choices for CPU devices, so that the steps that it gets can be run."""
     like = dataclasses.replace(_platform.platform_named("gpu"), options={}, queued_bytes=2**24)
     with (
         mock.patch.dict(_platform._PLATFORMS, cpu=like),
-        mock.patch.object(targets, "capacity", lambda devices: capacity),
+        with_capacity(capacity),
     ):
         yield
 

@@ -161,6 +161,8 @@ class TrainTest(parameterized.TestCase):
         ([f"--data={__file__}"], "Cannot train on .*train_test.py"),
         (["digits.npz"], "flags only"),
         (["--workdir="], "--workdir=run"),
+        (["--plan=h100:two"], "Name a card, the hosts and the cards"),
+        (["--plan=v5e:2x4"], "TPUs are not covered"),
         (["--depth=2"], "--depth is for --recipe=language_model"),
         (["--recipe=language_model", "--heads=5"], "multiple of the 5 heads"),
         (["--steps=0"], "--steps=0"),
