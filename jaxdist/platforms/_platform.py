@@ -106,8 +106,9 @@ _PLATFORMS = {
             "buckets": {
                 **_EARLY,
                 "xla_gpu_all_reduce_combine_threshold_bytes": 2**33,
-                "xla_gpu_all_gather_combine_threshold_bytes": 2**33,
                 "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**33,
+                # Smaller gathers leave a slow link idle, and larger ones hold up the first layers.
+                "xla_gpu_all_gather_combine_threshold_bytes": 40 * 2**20,
                 "xla_disable_hlo_passes": "all-reduce-contiguous",
             },
             # XLA would merge all scatters into one, after the backward pass. The limits count the

@@ -19,10 +19,7 @@ from jaxdist.steps.programs._hooks import Hooks, backward_order
 from jaxdist.steps.programs._shared import reduced
 from jaxdist.steps.programs._step_plan import StepPlan
 from jaxdist.steps.programs._whole import updated
-from jaxdist.sync import StrategyState, in_turn
-
-# XLA starts a collective only a few products ahead, so a larger one would be waited for.
-_WEIGHTS_AT_ONCE = 2
+from jaxdist.sync import StrategyState
 
 
 def gathered_step(
@@ -57,16 +54,11 @@ def _gathered(plan: StepPlan, stored: dict[Buffer, jax.Array]) -> Arrays:
     """Returns the sharded weights whole, in the types that the loss takes, and in its order."""
     trace, layout = plan.view.traces[0], plan.layout
     split = {b.key.name: b for b in stored if b.partition and b.key.field == "model"}
-    order = [name for name in backward_order(trace, layout.skeleton.names)[::-1] if name in split]
-    turns = [order[i : i + _WEIGHTS_AT_ONCE] for i in range(0, len(order), _WEIGHTS_AT_ONCE)]
 
-    def send(names: list[str], parts: list[jax.Array]) -> list[jax.Array]:
-        pairs = zip(parts, (layout.split_axis(split[name]) or 0 for name in names), strict=True)
-        return [lax.all_gather(x, REPLICA_AXIS, axis=axis, tiled=True) for x, axis in pairs]
+    def whole(buffer: Buffer) -> jax.Array:
+        own = jnp.astype(stored[buffer], trace.inputs.model[buffer.key.name].dtype)
+        padded = lax.all_gather(own, REPLICA_AXIS, axis=layout.split_axis(buffer) or 0, tiled=True)
+        return buffer.split(padded)[buffer.key]
 
-    loads = [
-        [jnp.astype(stored[split[n]], trace.inputs.model[n].dtype) for n in turn] for turn in turns
-    ]
-    results = in_turn([functools.partial(send, turn) for turn in turns], loads)
-    pairs = zip(order, (x for result in results for x in result), strict=True)
-    return {name: split[name].split(x)[split[name].key] for name, x in pairs}
+    order = backward_order(trace, layout.skeleton.names)[::-1]
+    return {name: whole(split[name]) for name in order if name in split}
