@@ -36,6 +36,7 @@ class ApiReferenceTest(parameterized.TestCase):
         signature = inspect.signature(getattr(jaxdist, name))
         parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         shown = " ".join(ENTRIES[f"jaxdist.{name}"].split())
+        shown = shown.replace("=REPLICA_AXIS", f"={jaxdist.REPLICA_AXIS!r}")
         self.assertIn(f"{name}{inspect.Signature(parameters)}", shown)
 
 

@@ -42,7 +42,7 @@ class InstallTest(parameterized.TestCase):
 
     def test_every_requirement_is_held_at_one_floor(self):
         pins = subprocess.check_output([sys.executable, ROOT / ".ci/floors.py"], text=True).split()
-        self.assertContainsSubset(["jax==0.10.2", "numpy==2.1.0", "etils==1.11.0"], pins)
+        self.assertContainsSubset(["jax==0.10.2", "numpy==2.0.2", "etils==1.11.0"], pins)
         self.assertLen({pin.split("==")[0] for pin in pins}, len(pins))
 
 

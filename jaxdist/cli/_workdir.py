@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pathlib
+import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -79,6 +80,15 @@ def _check(workdir: pathlib.Path, settings: Mapping[str, Any]) -> None:
             f"{workdir} holds a run with another configuration: {'; '.join(differences)}. To "
             f"continue it, pass its flags, which {CONFIG} lists. Otherwise {_ELSEWHERE}"
         )
+
+
+def forget_fault(workdir: pathlib.Path, step: int) -> None:
+    """Removes what `fit` saved before a NaN, if the run has no other checkpoint.
+
+    A run that diverges at once may then be tried again with other flags.
+    """
+    if [path.name for path in workdir.glob(f"{CHECKPOINTS}/[0-9]*")] == [str(step)]:
+        shutil.rmtree(workdir / CHECKPOINTS)
 
 
 @contextlib.contextmanager

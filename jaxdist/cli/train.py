@@ -290,19 +290,27 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
                 f"Data: {recipe.description}\n\n{explanation}\n",
                 flush=True,
             )
-        state = jaxdist.fit(
-            trainer,
-            state,
-            recipe.train_batch,
-            steps=flags.steps,
-            eval_batches=recipe.test_batches,
-            eval_every=flags.eval_every,
-            checkpoints=checkpoints,
-            checkpoint_every=flags.checkpoint_every,
-            logdir=workdir,
-            log_every=flags.log_every,
-            tokens_per_row=recipe.tokens_per_row,
-        )
+        try:
+            state = jaxdist.fit(
+                trainer,
+                state,
+                recipe.train_batch,
+                steps=flags.steps,
+                eval_batches=recipe.test_batches,
+                eval_every=flags.eval_every,
+                checkpoints=checkpoints,
+                checkpoint_every=flags.checkpoint_every,
+                logdir=workdir,
+                log_every=flags.log_every,
+                tokens_per_row=recipe.tokens_per_row,
+            )
+        except FloatingPointError as error:
+            step = vars(error)["state"].step
+            if leads and not reached and step < flags.checkpoint_every:
+                _workdir.forget_fault(workdir, step)
+            finding = str(error).splitlines()[0]  # The rest is advice for a script.
+            error.args = (f"{finding} Lower --learning_rate, or look for extreme data.",)
+            raise
         test = {name: float(v) for name, v in trainer.evaluate(state, recipe.test_batches).items()}
         if not math.isfinite(test["loss"]):
             raise FloatingPointError(

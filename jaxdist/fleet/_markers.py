@@ -15,6 +15,7 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxdist import _files
 from jaxdist.cluster import checked_timeout, name_ranks
 
 _FIRST_PAUSE = 0.01
@@ -104,6 +105,5 @@ def _read(marker: pathlib.Path) -> dict[str, Any]:
 
 
 def _write(marker: pathlib.Path, **note: Any) -> None:
-    draft = marker.with_name(f".{marker.name}.{note['token']}")
-    draft.write_text(json.dumps(note))
-    draft.replace(marker)
+    with _files.replacing(marker) as draft:
+        draft.write_text(json.dumps(note))

@@ -102,7 +102,7 @@ class Part(enum.Enum):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Summary:
+class LossSummary:
     """What tracing a loss function shows about its loss and metrics."""
 
     finishers: dict[str, Callable[..., Any]]
@@ -127,7 +127,7 @@ class Summed(NamedTuple):
     parts: list[jax.Array]  # What the sums were made of.
 
 
-def summarize(loss: Loss, real: jax.Array) -> tuple[Summed, Summary]:
+def summarize(loss: Loss, real: jax.Array) -> tuple[Summed, LossSummary]:
     """Sums the loss and each metric over the rows that `real` marks."""
     objective = _Mean("The loss", loss.values, loss.weights)
     statistics: dict[str, Statistic] = {"loss": objective}
@@ -147,7 +147,7 @@ def summarize(loss: Loss, real: jax.Array) -> tuple[Summed, Summary]:
         else:
             label = f"The metric {name!r}"
             parts += [(label, Part.SUM, jnp.asarray(x)) for x in jax.tree.leaves(sums[name])]
-    summary = Summary(
+    summary = LossSummary(
         finishers={name: type(statistic).finish for name, statistic in statistics.items()},
         parts=tuple((label, kind) for label, kind, _ in parts),
         count=objective.values.size if objective.values.ndim else len(real),

@@ -45,7 +45,8 @@ def report(**values):
 
 def listening_addresses():
     """For scripts: returns the IP addresses on which this process listens."""
-    sockets = psutil.Process().net_connections("tcp")
+    name = "net_connections" if psutil.version_info >= (6,) else "connections"
+    sockets = getattr(psutil.Process(), name)("tcp")
     return sorted({s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"})
 
 

@@ -45,7 +45,7 @@ class FaultsTest(runs.TestCase):
             with self.assertRaisesRegex(FloatingPointError, f"at step {bad + 1}\\.") as caught:
                 self.fit(batches(12, bad, value), trainer, **hooks)
             error = caught.exception
-            self.assertIn("input" if phase == "input" else "faults_test.py", str(error))
+            self.assertIn("batch['z']" if phase == "input" else "faults_test.py", str(error))
             self.assertRegex(str(error), "(?s)apply_if_finite.*partial=True.*error.state")
             self.assertEqual(error.state.step, bad)
             np.testing.assert_allclose(trainer.model(error.state), descend(bad)[0], atol=1e-5)

@@ -14,7 +14,7 @@ from jaxdist import _names, data, jaxprs, placement
 from jaxdist._memo import memoized
 from jaxdist.data import Form
 from jaxdist.jaxprs.rows import with_own_draws
-from jaxdist.losses import Loss, Summary, Summed, summarize
+from jaxdist.losses import Loss, LossSummary, Summed, summarize
 from jaxdist.options import LossFn, call_loss
 from jaxdist.replicas import REPLICA_AXIS
 from jaxdist.states import Arrays, Layout
@@ -75,7 +75,7 @@ class LossTrace:
     jaxpr: Any
     inputs: Inputs
     outputs: Outputs
-    summary: Summary
+    summary: LossSummary
     axis_names: tuple[str, ...]
 
     @property
@@ -189,10 +189,10 @@ def _jaxpr_of(objective: Objective, fn: Callable[..., Any], replicas: int, *args
         ) from error
 
 
-def _trace(objective: Objective, inputs: Inputs, replicas: int) -> tuple[Any, Outputs, Summary]:
+def _trace(objective: Objective, inputs: Inputs, replicas: int) -> tuple[Any, Outputs, LossSummary]:
     skeleton = objective.layout.skeleton
 
-    def run(inputs: Inputs) -> tuple[Outputs, Summary]:
+    def run(inputs: Inputs) -> tuple[Outputs, LossSummary]:
         live = objective.live_model(inputs.model)
         given = {"train": objective.training, "step": inputs.step}
         with objective.scopes(live):
