@@ -10,7 +10,7 @@ import functools
 import resource
 
 import jax
-from absl import app, flags
+from absl import app, flags, logging
 
 import jaxdist
 from benchmarks import planned_models
@@ -76,12 +76,16 @@ def compare(model, devices):
 
 def choose(model, devices):
     arguments = model.loss_fn, planned_models.OPTIMIZER, model.weights, model.batch(len(devices))
-    print(jaxdist.choose_layout(*arguments, replicas=devices, compute_dtype=_DTYPE.value))
+    try:
+        print(jaxdist.choose_layout(*arguments, replicas=devices, compute_dtype=_DTYPE.value))
+    except ValueError as error:  # Nothing fits.
+        print(error)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"This process has needed {peak / 1e9:.1f} GB so far.")
 
 
 def main(_):
+    logging.set_verbosity(logging.WARNING)
     for name in _MODELS.value:
         for hosts in map(int, _HOSTS.value):
             model, devices = MODELS[name](), jaxdist.target_devices("h100", hosts=hosts)

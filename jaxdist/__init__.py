@@ -6,6 +6,8 @@ Names load on first use, so importing the package starts no backend and imports 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxdist._compat import cuda as _cuda
+
 __version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
@@ -95,6 +97,9 @@ _PACKAGES = (*_NAMES, "fleet", "inspection", "recipes")
 _HOMES = {name: package for package, names in _NAMES.items() for name in names}
 
 __all__ = list(_HOMES)
+
+# With the extra `plan`, a program's first use of JAX would log a traceback if there is no GPU.
+_cuda.hide_missing_libraries()
 
 
 def __getattr__(name: str) -> Any:

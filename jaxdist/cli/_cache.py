@@ -11,8 +11,8 @@ _MOST_BYTES = 2**31
 def use_compilation_cache() -> None:
     """Sets the environment that JAX reads at its import, unless the user has chosen.
 
-    It is for jobs on one host. On GPUs only rank 0 writes entries, and a process that finds none
-    would wait for rank 0 to tune kernels with it.
+    It is for jobs on one host. On GPUs only rank 0 writes entries, and in a program of the user's
+    own, a process that finds none would wait for rank 0 to tune kernels with it.
     """
     enabled = os.environ.get("JAX_ENABLE_COMPILATION_CACHE", "1").lower()
     can_be_private = hasattr(os, "getuid")  # Not on Windows.

@@ -78,9 +78,6 @@ _ANY_GPU = {
     # Shared tuning makes a compilation wait for all other processes, so one alone would hang.
     "xla_gpu_shard_autotuning": False,
 }
-# XLA's model of Hopper and later cards takes the network for fast, and starts collectives too late
-# for one that is not. The simple model starts each one about five products ahead.
-_EARLY = {**_ANY_GPU, "xla_gpu_enable_analytical_sol_latency_estimator": False}
 
 _PLATFORMS = {
     "cpu": Platform(
@@ -104,7 +101,10 @@ _PLATFORMS = {
         options={
             # Each bucket waits for the one before it, so XLA can merge only within one.
             "buckets": {
-                **_EARLY,
+                **_ANY_GPU,
+                # XLA's model of Hopper and later cards starts sums too late for a slow network.
+                # The simple model starts each one about five products ahead.
+                "xla_gpu_enable_analytical_sol_latency_estimator": False,
                 "xla_gpu_all_reduce_combine_threshold_bytes": 2**33,
                 "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**33,
                 # Smaller gathers leave a slow link idle, and larger ones hold up the first layers.
@@ -114,7 +114,7 @@ _PLATFORMS = {
             # XLA would merge all scatters into one, after the backward pass. The limits count the
             # bytes of the result, which for a scatter is one device's part.
             "sharded": {
-                **_EARLY,
+                **_ANY_GPU,
                 "xla_gpu_all_gather_combine_threshold_bytes": 2**22,
                 "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**18,
             },

@@ -30,7 +30,6 @@ from jaxdist.steps.loss import (
     trace_loss,
 )
 from jaxdist.steps.programs import Cause, DelayedSyncs, StepPlan
-from jaxdist.sync import GradAllReduce
 
 _IN_PLACE = (
     "its large weights outweigh the activations: they stay split over the devices, and the "
@@ -324,11 +323,9 @@ def _has_wide_range(trace: LossTrace) -> bool:
 
 def _gradient_dtype(task: Task) -> Any:
     """Returns the type in which replicas sum the gradients of an exact strategy, or None."""
-    options, strategy = task.options, task.options.strategy
-    if not (task.training and strategy.exact and isinstance(strategy, GradAllReduce)):
-        return None
-    is_narrow = task.layout.topology.platform.sums_bfloat16 and options.dtype == jnp.bfloat16
-    return options.dtype if is_narrow and strategy.wire_dtype is None else strategy.wire_dtype
+    dtype, strategy = task.options.dtype, task.options.strategy
+    is_narrow = task.layout.topology.platform.sums_bfloat16 and dtype == jnp.bfloat16
+    return strategy._sum_dtype(dtype if is_narrow else None) if task.training else None
 
 
 def _whole_slices(task: Task, form: Form, size: int) -> tuple[tuple[LossTrace, ...], str | None]:

@@ -66,6 +66,11 @@ class GradAllReduce(Strategy):
     def _is_plain_mean(self) -> bool:
         return self.exact and self.bucket_bytes is None and self.sparse_rows is None
 
+    def _sum_dtype(self, narrow: Any) -> Any:
+        if not self.exact:
+            return None
+        return narrow if self.wire_dtype is None else self.wire_dtype
+
     def init(self, params: Arrays) -> StrategyState:
         tables = [name for name, param in params.items() if param.ndim and param.size]
         for name in self.sparse_rows or {}:

@@ -66,6 +66,13 @@ class Strategy:
         """Whether the hooks only call `Exchange.mean` on the gradients, with its defaults."""
         return not self.local
 
+    def _sum_dtype(self, narrow: Any) -> Any:
+        """The type in which its gradients are summed, given the one that the platform prefers.
+
+        None stands for the weights' type.
+        """
+        return None
+
     @property
     def _delayed(self) -> Stream | None:
         """The sync, if it has a delay, so that the trainer can carry it while steps run."""

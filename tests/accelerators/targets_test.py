@@ -142,13 +142,16 @@ class CompilingTest(parameterized.TestCase):
     def test_quiet_without_a_card_and_the_cpu_still_works(self):
         planning.devices()
         script = (
-            "import jax, jaxdist; jaxdist.target_devices('h100'); print(jax.numpy.ones(2).sum())"
+            "import jax, jaxdist; from jaxdist.cluster.host import gpus; x = jax.numpy.ones(2); "
+            "jaxdist.target_devices('h100'); print(x.sum(), gpus.uses_accelerators(None))"
         )
+        if all(cuda.plugins().values()):
+            self.skipTest("There is a GPU.")
         env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
         done = subprocess.run(
             [sys.executable, "-c", script], env=env, capture_output=True, text=True
         )
-        self.assertEqual((done.stdout, done.stderr), ("2.0\n", ""))
+        self.assertEqual((done.stdout, done.stderr), ("2.0 False\n", ""))
 
 
 if __name__ == "__main__":

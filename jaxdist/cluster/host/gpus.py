@@ -7,6 +7,8 @@ import subprocess
 from collections.abc import Sequence
 from typing import TypeVar
 
+from jaxdist._compat import cuda
+
 _T = TypeVar("_T")
 
 
@@ -14,7 +16,7 @@ def uses_accelerators(platforms: str | None) -> bool:
     """Whether JAX will look beyond the CPU, given its `jax_platforms` setting."""
     if platforms:
         return platforms.split(",")[0] != "cpu"
-    return any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    return any(cuda.plugins().values()) or importlib.util.find_spec("libtpu") is not None
 
 
 def installed_gpus() -> list[str]:
