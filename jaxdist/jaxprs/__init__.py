@@ -15,6 +15,7 @@ from jaxdist.jaxprs._origins import (
 )
 from jaxdist.jaxprs._precision import with_narrow_products, with_unrounded
 from jaxdist.jaxprs._products import flops
+from jaxdist.jaxprs._sealed import with_sealed_checkpoints
 from jaxdist.jaxprs._search import is_finite, search
 from jaxdist.jaxprs._source import line_of
 from jaxdist.jaxprs._walk import (
@@ -64,6 +65,7 @@ __all__ = [
     "with_given",
     "with_narrow_products",
     "with_outputs",
+    "with_sealed_checkpoints",
     "with_unrounded",
     "zero_outputs",
 ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -144,6 +145,12 @@ class Layout:
     def abstract_buffers(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         pairs = zip(self.buffers, self.shardings, strict=True)
         return tuple(jax.ShapeDtypeStruct(b.shape, b.dtype, sharding=s) for b, s in pairs)
+
+    @property
+    def device_bytes(self) -> int:
+        """What each device holds of a state."""
+        buffers: Any = self.abstract_buffers
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in buffers)
 
     @functools.cached_property
     def partitions(self) -> dict[Key, PartitionSpec]:

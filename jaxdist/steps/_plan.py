@@ -138,10 +138,21 @@ def fitted_plan(
     if not (task.layout.split_weights and task.capacity):
         return plan_step(task, shapes, sizes)
     plan = plan_step(task, shapes, sizes, True)
-    fits = not plan.keeps_gathered or task.step(plan).bytes_needed(shapes) <= task.capacity
+    fits = not plan.keeps_gathered or (
+        _least_gathered(plan) <= task.capacity  # This spares a large model one compilation.
+        and task.step(plan).bytes_needed(shapes) <= task.capacity
+    )
     if agrees:
         fits = all(cluster.gather("whether the gathered weights fit", fits))
     return plan if fits else plan_step(task, shapes, sizes)
+
+
+def _least_gathered(plan: StepPlan) -> float:
+    """Returns the bytes of a device's state, and of the weights that it would gather."""
+    layout, types = plan.layout, plan.view.traces[0].inputs.model
+    whole = sum(types[name].size * types[name].dtype.itemsize for name in layout.split_weights)
+    parts = layout.mesh.size / layout.topology.ways(layout.topology.batch_axes)
+    return layout.device_bytes + whole / parts
 
 
 def _sizes_after(

@@ -1,7 +1,6 @@
 """Says what a step will do: its program, memory, traffic, arithmetic and time."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -10,7 +9,6 @@ import jax
 from jaxdist import jaxprs, steps, targets
 from jaxdist.data import BatchShapes
 from jaxdist.options import Options
-from jaxdist.states import Layout
 from jaxdist.steps import Task, TrainingStep
 from jaxdist.targets import Time
 from jaxdist.training import _traffic
@@ -88,15 +86,9 @@ class Explanation:
         return "\n".join([*lines, str(self.traffic)])
 
 
-def state_bytes(layout: Layout) -> int:
-    """Returns what each device holds of a state."""
-    buffers: Any = layout.abstract_buffers
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in buffers)
-
-
 def _memory(step: TrainingStep) -> Memory:
     temporaries = step.call.compile().memory_analysis().temp_size_in_bytes
-    return Memory(state_bytes(step.plan.layout), temporaries)
+    return Memory(step.plan.layout.device_bytes, temporaries)
 
 
 def explain(task: Task, shapes: BatchShapes, sizes: tuple[int, ...] = ()) -> Explanation:

@@ -165,7 +165,7 @@ def _trials(
     """Yields one way of sharding with each number of micro-batches that keeps the result."""
     layout = states.planned_layout(options, model)
     settings = options.shard_optimizer, bool(options.shard_weights)
-    if room is not None and (state := _explanation.state_bytes(layout)) > room:
+    if room is not None and (state := layout.device_bytes) > room:
         yield LayoutTrial(*settings, counts[0], state)
         return
     for count in counts:

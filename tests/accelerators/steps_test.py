@@ -101,6 +101,34 @@ class StepsTest(parameterized.TestCase):
             trainer = jaxdist.DataParallel(loss_fn, CLIPPED, replicas=4, shard_weights=True)
             self.assertEqual(trainer.explain(WEIGHTS, BATCHES[0]).view, view)
 
+    @parameterized.parameters(False, True)
+    def test_sharded_weights_leave_a_checkpoint_its_savings(self, scanned):
+        def layer(h, w):
+            for _ in range(4):
+                h = jnp.sin(h @ w["free"] * w["frozen"])
+            return h, h.argmax()
+
+        def losses(w, x, key=None, wrap=jax.checkpoint):
+            if scanned:
+                return jax.lax.scan(wrap(layer), x, w)[0]
+            for i in range(3):
+                x, _ = wrap(layer)(x, {name: stack[i] for name, stack in w.items()})
+            return x
+
+        def trainer_of(fn):
+            options = {"replicas": 2, "shard_weights": True, "trainable": lambda n: n == "free"}
+            return jaxdist.DataParallel(fn, optax.sgd(1.0), **options)
+
+        w = {"free": _RNG.normal(0, 0.1, (3, 64, 64)).astype("f"), "frozen": np.ones((3, 64), "f")}
+        x, trainer = _RNG.normal(size=(2048, 64)).astype("f"), trainer_of(losses)
+        grad = jax.jit(jax.grad(lambda w: losses(w, x).mean()))(w)["free"]
+        stepped = trainer.model(models.train(trainer, w, [x])[0], gather=True)
+        models.assert_close(w["free"] - stepped["free"], grad, 1e-6)
+        plain = trainer_of(lambda w, x, key: losses(w, x, wrap=lambda fn: fn))
+        forward = 12 * 2 * 2048 * 64 * 64
+        work = [t.explain(w, x).flops["float32"] for t in (trainer, plain)]
+        self.assertEqual(work[0] - work[1], forward)
+
     @pytest.mark.slow
     def test_a_nan_is_found_and_changes_nothing(self):
         bad = np.where(np.arange(16)[:, None] == 5, np.inf, BATCHES[0])

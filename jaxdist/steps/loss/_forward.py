@@ -90,7 +90,9 @@ def _gathering(
 
     # Left to itself, XLA may keep a layer's weights split, and send far larger activations.
     layers = {stacked[name]: functools.partial(layer, name) for name in names if name in stacked}
-    fn = dataclasses.replace(trace, jaxpr=jaxprs.with_changed_slices(trace.jaxpr, layers))
+    jaxpr = jaxprs.with_changed_slices(trace.jaxpr, layers)
+    jaxpr = jaxprs.with_sealed_checkpoints(jaxpr) if regathers else jaxpr
+    fn = dataclasses.replace(trace, jaxpr=jaxpr)
 
     def ready(name: str, weight: jax.Array) -> jax.Array:
         if name in held:  # Its gradient stays whole too, until the last micro-batch.
