@@ -11,10 +11,11 @@ from jaxdist.jaxprs._origins import origins
 Change = Callable[[jax.Array], jax.Array]
 
 
-def with_changed_slices(jaxpr: Any, changes: Mapping[int, Change]) -> Any:
+def with_changed_slices(jaxpr: Any, changes: Mapping[int, Change], policy: Any = None) -> Any:
     """Passes each slice that a scan takes of the inputs at those places through a function.
 
-    A function is one operation, or none, and keeps a slice's shape and type.
+    A function is one operation, or none, and keeps a slice's shape and type. With a `policy`, the
+    body of such a scan becomes a checkpoint. One around the scan would stack up the changed slices.
     """
     origin = origins(jaxpr)
 
@@ -29,10 +30,16 @@ def with_changed_slices(jaxpr: Any, changes: Mapping[int, Change]) -> Any:
             inner = {j: given[i] for j, i in enumerate(places) if i in given}
             sliced = {j: change for j, change in inner.items() if places[j] >= first}
             whole = {j: change for j, change in inner.items() if j not in sliced}
-            bodies.append(_with_changed_inputs(with_changed_slices(body, whole), sliced))
+            new = _with_changed_inputs(with_changed_slices(body, whole, policy), sliced)
+            bodies.append(_checkpointed(new, policy) if sliced and policy else new)
         return _walk.with_bodies(eqn, bodies)
 
     return _walk.with_equations(jaxpr, list(map(rewritten, _walk.equations(jaxpr))))
+
+
+def _checkpointed(jaxpr: Any, policy: Any) -> Any:
+    fn = jax.checkpoint(lambda *args: _walk.evaluate(jaxpr, args), policy=policy, prevent_cse=False)
+    return jax.make_jaxpr(fn)(*jaxpr.in_avals)
 
 
 def _with_changed_inputs(jaxpr: Any, changes: Mapping[int, Change]) -> Any:

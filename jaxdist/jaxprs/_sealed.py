@@ -13,15 +13,17 @@ from jaxdist._compat import tracing
 from jaxdist.jaxprs import _walk
 
 
-def with_sealed_checkpoints(jaxpr: Any) -> Any:
-    """JAX lets an outer policy decide what inner checkpoints keep. These decide it themselves."""
+def with_sealed_checkpoints(jaxpr: Any, policy: Any) -> Any:
+    """JAX lets an outer `policy` decide what inner checkpoints keep. These decide it themselves."""
 
     def rewritten(eqn: Any) -> Any:
-        if eqn.primitive.name == "remat2":
-            return _walk.as_call(eqn, _sealed(eqn), None)
         if eqn.primitive.name in tracing.CUSTOM_DERIVATIVES:
             return eqn
-        return _walk.with_bodies(eqn, list(map(with_sealed_checkpoints, _walk.bodies(eqn))))
+        eqn = _walk.with_bodies(
+            eqn, [with_sealed_checkpoints(b, policy) for b in _walk.bodies(eqn)]
+        )
+        is_other = eqn.primitive.name == "remat2" and eqn.params["policy"] is not policy
+        return _walk.as_call(eqn, _sealed(eqn), None) if is_other else eqn
 
     return _walk.with_equations(jaxpr, list(map(rewritten, _walk.equations(jaxpr))))
 

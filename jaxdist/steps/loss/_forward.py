@@ -90,8 +90,8 @@ def _gathering(
 
     # Left to itself, XLA may keep a layer's weights split, and send far larger activations.
     layers = {stacked[name]: functools.partial(layer, name) for name in names if name in stacked}
-    jaxpr = jaxprs.with_changed_slices(trace.jaxpr, layers)
-    jaxpr = jaxprs.with_sealed_checkpoints(jaxpr) if regathers else jaxpr
+    jaxpr = jaxprs.with_changed_slices(trace.jaxpr, layers, _is_kept if regathers else None)
+    jaxpr = jaxprs.with_sealed_checkpoints(jaxpr, _is_kept) if regathers else jaxpr
     fn = dataclasses.replace(trace, jaxpr=jaxpr)
 
     def ready(name: str, weight: jax.Array) -> jax.Array:
@@ -105,9 +105,11 @@ def _gathering(
         weights = {name: ready(name, inputs.model[name]) for name in names}
         return fn(inputs._replace(model=inputs.model | weights))
 
-    if not regathers:
-        return run
-    return jax.checkpoint(run, policy=lambda primitive, *_, **__: primitive.name not in _DONE_AGAIN)
+    return jax.checkpoint(run, policy=_is_kept) if regathers else run
+
+
+def _is_kept(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name not in _DONE_AGAIN
 
 
 def _stacked(trace: LossTrace) -> dict[str, int]:
