@@ -26,6 +26,17 @@ def checks_variance(axis_name: Hashable) -> bool:
     return varies(jax.lax.axis_index(axis_name), axis_name)
 
 
+def kept_apart(array: jax.Array, natural: jax.Array) -> jax.Array:
+    """Has a CPU store the array, and not compute it in each kernel that reads it.
+
+    `natural` is any traced number that is not negative.
+    """
+    if jax.__version_info__ >= (0, 12, 1):
+        return jax.lax.optimization_barrier(array)
+    # The older compiler drops a barrier before it fuses kernels.
+    return jax.lax.cond(natural >= 0, lambda x: x, lambda x: -x, array)
+
+
 def live(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, list[bool]]:
     """Returns the jaxpr without its dead code, and which of its inputs that one still takes."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
 
+from jaxdist._compat import tracing
 from jaxdist.losses import safe_divide
 from jaxdist.placement import WHOLE
 from jaxdist.steps.loss import LossPass, training_start
@@ -34,7 +34,9 @@ def sharded_step(plan: StepPlan, buffers: Buffers, batch: Any, places: Any, guar
     result = _gradients(plan, buffers, batch, places)
     if not plan.layout.topology.platform.compiler_scatters:
         # Else it keeps each summed gradient whole until its last use.
-        result = result._replace(grads=jax.tree.map(lax.optimization_barrier, result.grads))
+        split = plan.layout.split_weights
+        own = {n: tracing.kept_apart(g, guard) for n, g in result.grads.items() if n in split}
+        result = result._replace(grads=result.grads | own)
     return updated(plan, buffers, result, guard)
 
 
