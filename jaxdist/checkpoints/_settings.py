@@ -77,7 +77,8 @@ def of_values(differences: Mapping[str, tuple[str, str]]) -> list[str]:
         notes.append("The seed is not the checkpoint's. The run goes on with the checkpoint's.")
     if frozen := under(MODEL, differences):
         notes.append(
-            f"The frozen weights {listed(frozen)} are not the checkpoint's. The run goes on with "
-            "the checkpoint's; `trainer.with_model` replaces them."
+            f"The frozen weights {listed(frozen)} are not the checkpoint's, which is expected if "
+            "the loss writes to them. The run goes on with the checkpoint's; `trainer.with_model` "
+            "replaces them."
         )
     return notes
