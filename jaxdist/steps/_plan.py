@@ -135,7 +135,7 @@ def fitted_plan(
     Only the compiler can tell. If it `agrees`, every process calls it, and all get the same.
     """
     # Where the devices' memory is unknown, sharded weights are taken to be short of it.
-    if not (task.layout.split_weights and task.capacity):
+    if not (task.training and task.layout.split_weights and task.capacity):
         return plan_step(task, shapes, sizes)
     plan = plan_step(task, shapes, sizes, True)
     fits = not plan.keeps_gathered or (

@@ -1,6 +1,7 @@
 """Says what a step will do: its program, memory, traffic, arithmetic and time."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -81,9 +82,14 @@ class Explanation:
             f"Each device holds {self.memory}.",
         ]
         if self.time is not None:
-            work = (f"{count / 1e12:,.3g} TFLOP in {name}" for name, count in self.flops.items())
+            work = (f"{_in_flop(count)} in {name}" for name, count in self.flops.items())
             lines.append(f"Its products are {' and '.join(work) or 'none'}. It takes {self.time}.")
         return "\n".join([*lines, str(self.traffic)])
+
+
+def _in_flop(count: int) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 5)
+    return f"{count / 1000**power:.1f} {['', *'kMGTP'][power]}FLOP"
 
 
 def _memory(step: TrainingStep) -> Memory:

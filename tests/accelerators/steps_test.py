@@ -58,10 +58,13 @@ class StepsTest(parameterized.TestCase):
         ("scattered", {"shard_optimizer": True}),
         ("whole", {"shard_optimizer": True, "batch_view": "whole", "micro_batches": 2}),
         ("gathered_once", {"shard_weights": True, "micro_batches": 2}),
+        ("gathered_ahead", {"shard_weights": True, "batch_view": "whole", "micro_batches": 2}),
     )
     def test_equals_a_loop(self, options):
         with planning.as_on_gpu():
-            self.assert_equals_a_loop(CLIPPED, **options)
+            trainer, state = self.assert_equals_a_loop(CLIPPED, **options)
+            expected, _ = loss_and_grad(trainer.model(state, gather=True), BATCHES[0])
+            models.assert_close(trainer.evaluate(state, BATCHES[:1])["loss"], expected)
 
     @parameterized.named_parameters(
         ("global_norm", CLIPPED, 1.0),
