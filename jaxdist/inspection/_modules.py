@@ -10,7 +10,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from jaxdist.inspection._random import shape_at
 from jaxdist.program import Program, Variable, build_graph, levels, mlir
-from jaxdist.program.boundaries import modules_of
+from jaxdist.program.boundaries import WEIGHT_VIEWS, modules_of
 
 _VIEWS = {"broadcast_in_dim", "case", "constant", "optimization_barrier", "reshape", "while"}
 _COPIES = {"concatenate", "convert", "custom_call", "dynamic_slice", "dynamic_update_slice"}
@@ -68,11 +68,7 @@ def module_costs(program: Program, sizes: Mapping[str, int], depth: int) -> dict
     holds, read = {name: name for name in unread}, []
     for op in graph.ops:
         read.append([holds[name] for name in op.inputs if name in holds])
-        if (
-            op.type in ("broadcast_in_dim", "convert", "reshape", "dynamic_slice")
-            and op.inputs[0] in holds
-            and not op.module
-        ):
+        if op.type in WEIGHT_VIEWS and op.inputs[0] in holds and not op.module:
             holds[op.outputs[0]], read[-1] = holds[op.inputs[0]], []
     paths = [levels(name) for name in modules_of([op.module for op in graph.ops], read)]
     # Linen puts the model's class at the head of every path, and a level of one is no use.
@@ -83,6 +79,7 @@ def module_costs(program: Program, sizes: Mapping[str, int], depth: int) -> dict
     for op, source, path, names in zip(graph.ops, graph.sources, paths, read, strict=True):
         weights = [unread.pop(name) for name in names if name in unread]
         is_view = op.type in _VIEWS or all(name in holds for name in op.outputs)
+        is_view |= op.type == "convert" and source.operands[0].type == source.results[0].type
         share = collections.Counter(
             flops=_flops(op.type, source),
             weights=sum(weight.size or 0 for weight in weights),

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from jaxdist.program._scopes import levels
 
+# Outside any module these leave a weight a weight, as when all are cast before the model is called.
+WEIGHT_VIEWS = frozenset({"broadcast_in_dim", "convert", "dynamic_slice", "reshape"})
+
 
 class Crossing(NamedTuple):
     """The way into or out of one call of a module."""
@@ -45,11 +48,15 @@ class Recording:
         self._weights = {id(value): name for name, value in weights.items()}
         self._steps: list[tuple[str, Sequence[Any], Sequence[Any]]] = []
         self._fixed: dict[int, Any] = {}  # Constants and arithmetic on sizes.
+        self._views: list[Any] = []  # Kept, so that no other value gets one's identity.
 
     def note(self, kind: str, scope: str, operands: Sequence[Any], results: Sequence[Any]) -> None:
         data = [value for value in operands if id(value) not in self._fixed]
         if kind == "get_dimension_size" or not (data or kind.endswith("iota")):
             self._fixed.update((id(value), value) for value in results)
+        elif kind in WEIGHT_VIEWS and not scope and data and id(data[0]) in self._weights:
+            self._weights[id(results[0])] = self._weights[id(data[0])]
+            self._views.append(results[0])
         else:
             self._steps.append((scope, data, [x for x in results if all(x is not y for y in data)]))
 
