@@ -249,15 +249,15 @@ def over_windows(
     return cut(slide(pad(x, x.graph.constant(0, x.dtype), [0] * x.rank, lacking)), spans)
 
 
-def check(holds: Value, message: str) -> Value:
-    """Returns `[0]`, by a node that is named `message` and that fails unless `holds`.
+def check(holds: Value, message: str, earlier: Value | None = None) -> Value:
+    """Returns `[0]` as `earlier` checks did, by a node named `message` that fails unless `holds`.
 
     ONNX has no assertion, but no runtime reshapes one element into two.
     """
     graph, label = holds.graph, holds.graph.label
-    size = unsqueeze(2 - cast(holds, np.int64), [0])
+    size = unsqueeze(where(holds, scalar(graph, 1), 2), [0])
     graph.label = message
-    zero = node("Reshape", [0], size)
+    zero = node("Reshape", earlier or [0], size)
     graph.label = label
     return zero
 

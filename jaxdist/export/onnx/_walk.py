@@ -1,8 +1,6 @@
 """Goes through a StableHLO module, and applies the rule of each operation."""
 
 import dataclasses
-import functools
-import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -166,16 +164,15 @@ class Walk:
         *ops, last = (view.operation for view in block.operations)
         pairs = list(zip(block.arguments, args, strict=True))
         env = {**outer, **dict(pairs)}
-        label, checks, was_typed = self._graph.label, [], self._is_typed
+        label, zero, was_typed = self._graph.label, None, self._is_typed
         self._is_typed &= all(x.shape == _shape(declared) for declared, x in pairs)
-        assertions = sum(_kind(op) == _ASSERTION for op in ops)
+        unchecked = sum(_kind(op) == _ASSERTION for op in ops)
         for op in ops:
             if _kind(op) != _ASSERTION:
                 env.update(zip(op.results, self._results(op, env, place.of(op)), strict=True))
                 continue
-            checks.append(check(env[op.operands[0]], _assertion_text(op)))
-            if len(checks) == assertions:
-                zero = functools.reduce(operator.add, checks)
+            zero = check(env[op.operands[0]], _assertion_text(op), zero)
+            if not (unchecked := unchecked - 1):
                 before, env = env, _checked(env, zero)
                 self.guard = self.guard if self._calls else zero
                 for key, value in before.items():

@@ -9,6 +9,7 @@ from jaxdist.export.onnx.patterns import (
     _activations,
     _attention,
     _convolutions,
+    _indices,
     _norms,
     _sizes,
     _tidying,
@@ -21,8 +22,8 @@ __all__ = ["STAGES", "TIDYING", "Term", "Terms", "Writer", "read"]
 
 TIDYING = (*_sizes.PATTERNS, *_tidying.PATTERNS)
 STAGES = (
-    (*TIDYING, *_norms.STATISTICS),
-    (*TIDYING, *_norms.PATTERNS, *_activations.PATTERNS),
+    (*TIDYING, *_norms.STATISTICS, *_indices.PATTERNS),
+    (*TIDYING, *_norms.PATTERNS, *_activations.PATTERNS, _indices.filled_rows),
     (*TIDYING, *_attention.PRODUCTS),
     (*TIDYING, *_attention.PATTERNS, *_convolutions.LAYOUT),
     (*TIDYING, *_convolutions.PATTERNS),

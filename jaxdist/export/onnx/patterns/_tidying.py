@@ -233,25 +233,17 @@ def late_broadcast(term: Term) -> Term | None:
 
 def single_broadcast(term: Term) -> Term | None:
     """Moves a broadcast behind a change of axes, where the operators that read it can absorb it."""
-    if term.kind not in ("Expand", "Transpose", "Unsqueeze") or not is_known(term.shape):
+    if term.kind not in ("Expand", "Squeeze", "Transpose", "Unsqueeze") or not is_known(term.shape):
         return None
     x, shape = term.inputs[0], term.shape or ()
     if x.kind != "Expand" or (small := x.inputs[0]).shape is None:
+        return None
+    if term.kind == "Squeeze" and small.shape:
         return None
     if term.kind != "Expand" and small.shape:
         padded = reshaped(small, (1,) * (len(x.shape) - len(small.shape)) + small.shape)
         small = term.remade(padded, *term.inputs[1:])
     return make("Expand", small, list(shape))
-
-
-def filled_rows(term: Term) -> Term | None:
-    """`jnp.take` selects NaN for an index out of range. Adding it is several times as quick."""
-    if term.kind != "Where" or term.inputs[1].kind != "Gather":
-        return None
-    valid, rows, fill = term.inputs
-    if fill.shape != () or fill.number is None or not math.isnan(fill.number):
-        return None
-    return make("Add", rows, make("Where", valid, 0, fill, dtype=term.dtype))
 
 
 PATTERNS = (
@@ -263,5 +255,4 @@ PATTERNS = (
     false_conjunction,
     late_broadcast,
     single_broadcast,
-    filled_rows,
 )
