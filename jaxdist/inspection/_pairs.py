@@ -111,7 +111,8 @@ class Pair:
             lengths = [self.lead.domain.tables.get(ours.name), other.domain.tables.get(theirs.name)]
             if any(lengths) or self.lead.is_foreign or other.is_foreign:
                 tables[ours.name] = min(filter(None, lengths), default=2)
-        self.domain = Domain(tables, self.lead.domain.may_hang or other.domain.may_hang)
+        a, b = self.lead.domain, other.domain
+        self.domain = Domain(tables, a.may_hang or b.may_hang, a.picks or b.picks)
 
     def sizes(
         self, batch_size: int | None, sizes: Mapping[str, int] | None, *, has_feeds: bool

@@ -64,21 +64,23 @@ def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
     return None if atol is rtol is None else _differences.as_numpy(atol or 0, rtol or 0)
 
 
-def _nudged(arrays: Mapping[str, Any], step: float) -> dict[str, Any]:
+def _nudged(arrays: Mapping[str, Any], step: float, least: float = 0) -> dict[str, Any]:
+    """Moves each float by about `step` times its size, or times `least` if that is more."""
     generator = np.random.default_rng(0)
 
     def moved(x: Any) -> Any:
         if is_key(x.dtype) or not jnp.issubdtype(x.dtype, jnp.floating):
             return x
-        factors = 1 + step * generator.standard_normal(x.shape, np.float32)
-        with np.errstate(over="ignore"):
-            return np.asarray(np.asarray(x) * factors).astype(x.dtype)
+        x, shares = np.asarray(x), step * generator.standard_normal(x.shape, np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            shifted = x + shares * np.maximum(np.abs(x), least)
+        return np.where(np.isfinite(x), shifted, x).astype(x.dtype)
 
     return {name: moved(x) for name, x in arrays.items()}
 
 
 def _forgiven(pair: Pair, run: PairedRun, found: dict[str, Difference]) -> dict[str, Difference]:
-    """Passes what rounding explains. On odd feeds, a sound model can magnify that without limit.
+    """Passes what rounding explains. On random feeds, a sound model can magnify that without limit.
 
     How far it does is measured, by moving its floats by about one rounding error.
     """
@@ -86,7 +88,8 @@ def _forgiven(pair: Pair, run: PairedRun, found: dict[str, Difference]) -> dict[
     step = _COARSE_STEP if pair.coarse else _STEP
     names = [name for name in lead.weight_names if lead.is_bundle and name not in run.states[at]]
     weights = _nudged({name: lead.weight(name) for name in names}, step)
-    again = lead.run(_nudged(run.feeds[at], step), {**weights, **run.states[at]})
+    # A small input is rounded to the digits of whatever is added to it.
+    again = lead.run(_nudged(run.feeds[at], step, least=not pair.coarse), {**weights, **run.states[at]})
     for name, key in zip(run.outputs[at], again, strict=True):  # They may be paired by position.
         if not found[name].ok and (largest := found[name].largest) is not None:
             noise = _differences.difference(run.outputs[at][name], again[key], _differences.exactly)
@@ -101,14 +104,17 @@ def _judged(pair: Pair, run: PairedRun, tolerance: Tolerance | None) -> dict[str
     if run.trial and run.trial.scale > 1:  # Runtimes differ in where an overflow begins.
         for name in (name for name in a.keys() & b.keys() if a[name].shape == b[name].shape):
             counts = np.isfinite(run.outputs[pair.sides.index(pair.lead)][name])
+            # Saturated floats tie, and each runtime's last digits break those ties.
+            counts &= not (pair.domain.picks and a[name].dtype.kind in "biu")
             a, b = (
                 {**x, name: np.where(counts, x[name], np.zeros((), x[name].dtype))} for x in (a, b)
             )
     found = _outputs(a, b, tolerance, _COARSE_SHARE if pair.coarse else _SHARE)
-    is_odd = run.trial not in (None, pair.domain.trials[0]) and tolerance is None
-    return (
-        _forgiven(pair, run, found) if is_odd and not all(d.ok for d in found.values()) else found
-    )
+    # With 16 bits, rounding explains so much that one trial must do without that excuse.
+    is_strict = run.trial is None or (pair.coarse and run.trial == pair.domain.trials[0])
+    if is_strict or tolerance or all(d.ok for d in found.values()):
+        return found
+    return _forgiven(pair, run, found)
 
 
 def _parting(pair: Pair, run: PairedRun) -> tuple[str | None, str]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from jaxdist.program import mlir
-from jaxdist.program._graph import Graph
+from jaxdist.program._graph import Graph, call_target
 from jaxdist.program._spec import Variable, is_key
 
 # An index is still one after these, and so is any integer that they take.
@@ -50,10 +50,12 @@ class Domain:
     Attributes:
         tables: For each input that is an index, the length of the shortest axis that it indexes.
         may_hang: Whether a loop runs until its data meet a condition, which some may never do.
+        picks: Whether it sorts floats, or finds the position of the largest.
     """
 
     tables: Mapping[str, int] = dataclasses.field(default_factory=dict)
     may_hang: bool = False
+    picks: bool = False
 
     @property
     def trials(self) -> Sequence[Trial]:
@@ -84,6 +86,13 @@ def _counts(loop: Any) -> bool:
     return is_integer and "LT" in str(tests[0].attributes["comparison_direction"])
 
 
+def _picks(kind: str, op: Any) -> bool:
+    is_ranking = kind.endswith(("sort", "top_k", "TopK")) or "top_k" in call_target(op).lower()
+    if not (is_ranking or (kind == "reduce" and len(op.results) > 1)):
+        return False
+    return any(jnp.issubdtype(mlir.shape_and_dtype(x.type)[1], jnp.floating) for x in op.operands)
+
+
 def domain(graph: Graph, inputs: Sequence[Variable]) -> Domain:
     """Follows each index back to the inputs that it comes from."""
     kinds = [op.type.removeprefix("real_").removeprefix("dynamic_") for op in graph.ops]
@@ -112,7 +121,8 @@ def domain(graph: Graph, inputs: Sequence[Variable]) -> Domain:
     tables = {
         v.name: lengths[n.name] for v, n in zip(inputs, named, strict=False) if n.name in lengths
     }
-    return Domain(tables, any(kind == "while" and not _counts(op) for kind, _, op in steps))
+    may_hang = any(kind == "while" and not _counts(op) for kind, _, op in steps)
+    return Domain(tables, may_hang, any(_picks(kind, op) for kind, _, op in steps))
 
 
 def draw(
