@@ -93,6 +93,9 @@ class ValuesTest(parameterized.TestCase):
         ("nan_on_one_side", lambda x: x, lambda x: x.at[0, 0].set(np.nan)),
         ("large_integers", lambda x: (x < 9) + 10**6, lambda x: (x > 9) + 10**6),
         ("only_in_a_batch", lambda x: x, lambda x: x[::-1]),
+        ("negative_inputs", lambda x: jnp.maximum(x, 0), jnp.abs),
+        ("large_inputs", lambda x: x, lambda x: x.clip(-500, 500)),
+        ("small_inputs", lambda x: x, lambda x: x + 1e-5),
         ("shapes", lambda x: x, lambda x: x[:, :1]),
         ("a_missing_output", lambda x: {"a": x, "b": x}, lambda x: {"a": x}),
     )
@@ -100,6 +103,15 @@ class ValuesTest(parameterized.TestCase):
         comparison = compare_values(self.saved(a), self.saved(b))
         self.assertFalse(comparison)
         self.assertIn("DIFFERS", str(comparison))
+
+    def test_random_indices_cover_their_table_and_stay_inside(self):
+        def lookup(table):
+            return self.saved(lambda i: jnp.take(table, i), [InputSpec([20], "int32")])
+
+        table = np.arange(1000.0)
+        whole = lookup(table)
+        self.assertFalse(compare_values(whole, lookup(table * (table < 900))))
+        self.assertEqual(compare_values(whole, whole).outputs["output"].remark, "")  # No NaN.
 
     def test_random_feeds_meet_the_sizes_of_both(self):
         a = self.saved(jnp.sin, [InputSpec([None, "t"], name="x")], constraints=["t >= 100"])

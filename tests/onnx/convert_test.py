@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -17,10 +18,11 @@ import onnxruntime
 import pytest
 from absl.testing import absltest, parameterized
 from flax import nnx
+from onnxruntime import quantization
 
 import jaxdist
 from examples import gpt2
-from jaxdist import InputSpec, inspection
+from jaxdist import InputSpec, inspection, tables
 from jaxdist.export.onnx import _files
 from jaxdist.export.onnx.rules import RULES
 from tests.inspection.commands_test import command
@@ -199,6 +201,61 @@ class ConvertTest(parameterized.TestCase):
         (found,) = session.run(None, {"x": X.astype(at_boundary)})
         self.assertEqual(found.dtype, at_boundary)
         np.testing.assert_allclose(found, model(X.astype(dtype)).astype("f"), rtol=2e-3)
+
+    @parameterized.named_parameters(
+        ("ties", lambda x: jax.lax.top_k(jax.nn.softmax(x), 4)),
+        ("cancellation", lambda x: jax.nn.standardize(x + 3)),
+        ("half", lambda x: jax.nn.softmax(x.astype("bfloat16") @ x.astype("bfloat16").T) @ x),
+    )
+    def test_rounding_on_odd_feeds_does_not_fail_the_check(self, model):
+        self.assertStartsWith(self.convert(model, [ROWS])[0], "The models agree.")
+
+    @parameterized.parameters(jnp.float32, jnp.bfloat16)
+    def test_quantizes_and_reports_the_distance(self, dtype):
+        rngs = nnx.Rngs(0)
+        layers = [nnx.Linear(4, 4, dtype=dtype, param_dtype=dtype, rngs=rngs) for _ in range(2)]
+        jaxdist.save(model := nnx.Sequential(*layers), self.bundle, [InputSpec([99, 4], name="x")])
+        status, out, err = command("convert", self.bundle, self.path, "--quantize=int8")
+        self.assertEqual((status, err), (0, ""))
+        self.assertIn("weights of 2 products to int8", out)
+        x = np.random.default_rng(1).normal(size=(99, 4)).astype("f")
+        (found,), exact = onnxruntime.InferenceSession(self.path).run(None, {"x": x}), model(x)
+        percent = 100 * np.linalg.norm(found - exact) / np.linalg.norm(exact.astype("f"))
+        self.assertBetween(float(re.findall(r"output +([\d.]+)%", out)[0]) / percent, 0.6, 1.6)
+        self.assertBetween(percent, 0.1, 3)
+
+    def test_a_model_without_products_is_not_quantized(self):
+        jaxdist.save(jnp.sin, self.bundle, [ROWS])
+        with self.assertRaisesRegex(ValueError, "nothing to quantize"):
+            inspection.to_onnx(self.bundle, self.path, check=False, quantize="int8")
+
+    def test_a_padded_pool_survives_the_static_quantizer(self):
+        class Rows(quantization.CalibrationDataReader):
+            def get_next(self):
+                return next(feeds, None)
+
+        first, second = (nnx.Conv(4, 4, 3, rngs=nnx.Rngs(i)) for i in range(2))
+        model = nnx.Sequential(first, lambda x: nnx.max_pool(x, (3,), (2,), "SAME"), second)
+        x = np.random.default_rng(0).normal(size=(2, 16, 4)).astype("f")
+        jaxdist.save(model, self.bundle, [InputSpec([None, 16, 4], name="x")])
+        inspection.to_onnx(self.bundle, self.path, check=False)
+        feeds = iter([{"x": x}])
+        quantization.quantize_static(self.path, self.folder / "small.onnx", Rows())
+        found = inspection.run(self.folder / "small.onnx", [x]).outputs["output"]
+        np.testing.assert_allclose(found, model(x), atol=0.03 * abs(model(x)).max())
+
+    def test_run_takes_the_file_and_reads_a_table_as_the_bundle_does(self):
+        jaxdist.save(jnp.log, self.bundle, [InputSpec([None, 3], name="x")])
+        columns = [tables.Column("year", offset=2000), tables.Column("kind", ("a", "b"))]
+        tables.write_columns(self.bundle, {"x": columns}, [])
+        inspection.to_onnx(self.bundle, self.path, check=False)
+        feed = self.create_tempfile("rows.csv", "kind,year\nb,2001\n").full_path
+        status, out, err = command("run", self.path, f"--feed={feed}", "--json")
+        self.assertEqual((status, json.loads(out)), (1, [[[0, None, 0]]]))
+        self.assertRegex(err, "'output' is not finite.*run the bundle")
+        (self.bundle / "table.json").unlink()
+        inspection.to_onnx(self.bundle, self.path, check=False)
+        self.assertCountEqual(os.listdir(self.folder), ["bundle", "model.onnx"])
 
     def test_a_key_is_given_as_its_data(self):
         def model(x, key):

@@ -141,6 +141,10 @@ NEAR_MISSES = {
         lambda x: powers(x) / (powers(x).sum(-1, keepdims=True) + 1),
         lambda x: powers(x) / powers(2 * x).sum(-1, keepdims=True),
         lambda x: jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True),
+        lambda x: (y := jnp.exp(x - x.mT.max(-1, keepdims=True))) / y.sum(-1, keepdims=True),
+        lambda x: (y := jnp.exp(x - x.max(-1)[:, None])) / y.sum(-1, keepdims=True),
+        lambda x: powers(x) / powers(x).sum(-1, keepdims=True, where=x > 0),
+        lambda x: powers(y := jnp.where(x > 0, x, -1)) / powers(y).sum(2, where=x > 0)[..., None],
     ),
     "LogSoftmax": (
         jax.nn.log_softmax,
@@ -172,6 +176,7 @@ NEAR_MISSES = {
     "Sigmoid": (jax.nn.silu, jax.nn.sigmoid, lambda x: x / (2 + jnp.exp(-x))),
     "Relu": (jax.nn.relu, lambda x: jnp.maximum(x, 1e-3), lambda x: jnp.maximum(x.astype(int), 0)),
     "Clip": (jax.nn.relu6, lambda x: jnp.minimum(jax.nn.relu(x), -1)),
+    "HardSigmoid": (jax.nn.hard_swish, lambda x: jax.nn.relu6(x + 2) / 6),
     "LeakyRelu": (
         jax.nn.leaky_relu,
         lambda x: jnp.where(x >= 1, x, 0.1 * x),
@@ -183,7 +188,7 @@ NEAR_MISSES = {
 
 
 class PatternsTest(parameterized.TestCase):
-    def converted(self, fn, shape=TOKENS, model=None, x=None):
+    def converted(self, fn, shape=TOKENS, model=None, x=None, constraints=()):
         """Returns the file, having compared its results with JAX's. Weights get random values."""
         rng = np.random.default_rng(1)
         skeleton, arrays = _names.split(model)
@@ -193,7 +198,8 @@ class PatternsTest(parameterized.TestCase):
             return fn(x) if model is None else fn(skeleton.merge(variables), x)
 
         path = pathlib.Path(self.create_tempdir(), "model.onnx")
-        write(Program.trace(call, SPECS[shape], variables=arrays), arrays, path)
+        program = Program.trace(call, SPECS[shape], variables=arrays, constraints=constraints)
+        write(program, arrays, path)
         onnx.checker.check_model(path, full_check=True)
         options = onnxruntime.SessionOptions()
         options.optimized_model_filepath = str(path.with_name("fused.onnx"))
@@ -231,8 +237,24 @@ class PatternsTest(parameterized.TestCase):
         path = self.converted(call, IMAGES, model)
         kinds = [node.op_type for node in onnx.load(path).graph.node]
         kinds = kinds[kinds.index("Transpose") :]
-        self.maxDiff = 300
         self.assertEqual(kinds, ["Transpose", "Conv", "Relu", "MaxPool", "Conv", "ReduceMean"])
+
+    @parameterized.named_parameters(
+        ("no_mask", lambda q: jax.nn.dot_product_attention(q, q, q)),
+        ("grouped", lambda q: jax.nn.dot_product_attention(q, q[:, :, :2], q[:, :, 2:])),
+        ("mapped", jax.vmap(jax.nn.softmax, 2)),
+        ("where", lambda q: jax.nn.softmax(q, where=q > 0)),
+    )
+    def test_a_softmax_is_found_in_any_layout(self, fn):
+        path = self.converted(lambda x: jax.nn.gelu(fn(x.reshape(*x.shape[:2], 4, 2))))
+        self.assert_counts(path.with_name("fused.onnx"), Softmax=1, Exp=0, FastGelu=1)
+
+    @parameterized.parameters((WIDTH, 0), (WIDTH - 1, 1))
+    def test_positions_are_tested_only_if_they_may_leave_their_table(self, rows, tests):
+        def fn(x):
+            return x + jnp.take(MATRICES[0, :rows], jnp.arange(x.shape[1]), axis=0)
+
+        self.assert_counts(self.converted(fn, constraints=[f"t <= {WIDTH}"]), Min=tests)
 
     @parameterized.named_parameters((kind, kind) for kind in NEAR_MISSES)
     def test_a_near_miss_is_left_alone(self, kind):

@@ -103,7 +103,7 @@ def rewrite(
 
     writer = Writer(graph, dict(zip(parameters.values(), checked, strict=True)))
     names = [value.name for value in source.body.outputs]
-    body = graph.body(inputs, writer.write(outputs, names), names)
+    body = graph.body(inputs, writer.write([*map(patterns.as_output, outputs)], names), names)
     renamed = [
         dataclasses.replace(variable, name=value.name)
         for variable, value in zip(source.inputs, checked, strict=True)

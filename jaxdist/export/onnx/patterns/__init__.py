@@ -14,11 +14,12 @@ from jaxdist.export.onnx.patterns import (
     _sizes,
     _tidying,
 )
+from jaxdist.export.onnx.patterns._activations import as_output
 from jaxdist.export.onnx.patterns._reading import read
 from jaxdist.export.onnx.patterns._terms import Term, Terms
 from jaxdist.export.onnx.patterns._writing import Writer
 
-__all__ = ["STAGES", "TIDYING", "Term", "Terms", "Writer", "read"]
+__all__ = ["STAGES", "TIDYING", "Term", "Terms", "Writer", "as_output", "read"]
 
 TIDYING = (*_sizes.PATTERNS, *_tidying.PATTERNS)
 STAGES = (
@@ -26,7 +27,7 @@ STAGES = (
     (*TIDYING, *_norms.PATTERNS, *_activations.PATTERNS, _indices.filled_rows),
     (*TIDYING, *_attention.PRODUCTS),
     (*TIDYING, *_attention.PATTERNS, *_convolutions.LAYOUT),
-    (*TIDYING, *_convolutions.PATTERNS),
+    (*TIDYING, *_convolutions.PATTERNS, _activations.doubled_and_halved),
     (*TIDYING, _tidying.transpose_of_ones),
     (*_norms.SPELLINGS, *_activations.SPELLINGS),
 )

@@ -28,6 +28,15 @@ def capped_relu(term: Term) -> Term | None:
     return None
 
 
+def hard_sigmoid(term: Term) -> Term | None:
+    if term.kind != "Div" or (clip := term.inputs[0]).kind != "Clip" or term.dtype != np.float32:
+        return None
+    if [scalar(x) for x in (*clip.inputs[1:], term.inputs[1])] != [0, 6, 6]:
+        return None
+    found = (x for x, shift in clip.inputs[0].orders("Add") if scalar(shift) == 3)
+    return next((make("HardSigmoid", x, alpha=1 / 6, beta=0.5) for x in found), None)
+
+
 def leaky_relu(term: Term) -> Term | None:
     if term.kind != "Where" or term.dtype != np.float32:
         return None
@@ -138,5 +147,11 @@ def spelled_gelu(term: Term) -> Term | None:
     return make("Mul", make("Mul", x, 0.5), gate)
 
 
-PATTERNS = (relu, capped_relu, leaky_relu, gelu, doubled_and_halved, silu)
+def as_output(term: Term) -> Term:
+    """ONNX Runtime fuses no GELU with tanh that is an output, and sees through an `Identity`."""
+    is_gelu = term.kind == "Mul" and _one_plus(term.inputs[1], "Tanh")
+    return make("Sum", term, known=term.shape) if is_gelu else term
+
+
+PATTERNS = (relu, capped_relu, hard_sigmoid, leaky_relu, gelu, doubled_and_halved, silu)
 SPELLINGS = (spelled_gelu,)

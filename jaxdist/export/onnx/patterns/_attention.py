@@ -66,6 +66,14 @@ def late_unsqueeze(term: Term) -> Term | None:
     return None
 
 
+def early_softmax(term: Term) -> Term | None:
+    """Lets the transposes meet that `vmap` puts around a softmax."""
+    if term.kind != "Softmax" or (moved := term.inputs[0]).kind != "Transpose" or moved.uses > 1:
+        return None
+    order, axis = moved.attributes["perm"], term.attributes["axis"]
+    return transposed(term.remade(moved.inputs[0]), order) if order[axis] == axis else None
+
+
 def swapped_product(term: Term) -> Term | None:
     """`einsum` may compute `(v.T @ p.T).T`, which transposes the largest array of attention."""
     if term.kind != "MatMul" or term.shape is None:
@@ -158,5 +166,5 @@ def added_mask(term: Term) -> Term | None:
     return term.remade(_replayed(moves, weights.remade(masked)), values)
 
 
-PRODUCTS = (early_squeeze, late_unsqueeze, swapped_product, early_bias)
+PRODUCTS = (early_squeeze, late_unsqueeze, early_softmax, swapped_product, early_bias)
 PATTERNS = (scale_beside_product, added_mask)

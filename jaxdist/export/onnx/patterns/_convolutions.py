@@ -11,7 +11,7 @@ from jaxdist.export.onnx.patterns._tidying import moves_only_ones, reshaped, tra
 
 # These give finite results for finite operands, short of an overflow.
 _FINITE = {"Add", "Clip", "Concat", "Gelu", "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid"}
-_FINITE |= {"Pad", "Slice", "Sub", "Tanh", "Transpose", "LayerNormalization"}
+_FINITE |= {"HardSigmoid", "Pad", "Slice", "Sub", "Tanh", "Transpose", "LayerNormalization"}
 _MAX_DEPTH = 10
 
 

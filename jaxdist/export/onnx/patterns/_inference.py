@@ -20,8 +20,8 @@ MAX_ENTRIES = 64
 _MAX_FACTOR = 2**20  # Arithmetic with larger numbers may be meant to wrap around.
 _ELEMENTWISE = """
 Abs Add And Atan BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Clip Cos Div Equal
-Erf Exp Floor Gelu Greater GreaterOrEqual IsNaN LeakyRelu Less LessOrEqual Log Max Min Mod Mul Neg
-Not Or Pow Reciprocal Relu Round Sigmoid Sign Sin Sqrt Sub Tan Tanh Where Xor
+Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid IsNaN LeakyRelu Less LessOrEqual Log Max Min
+Mod Mul Neg Not Or Pow Reciprocal Relu Round Sigmoid Sign Sin Sqrt Sub Tan Tanh Where Xor
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 REDUCTIONS = frozenset({"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"})

@@ -73,31 +73,59 @@ def _reduced(term: Term, kind: str) -> tuple[Term, list[int]] | None:
     return None
 
 
+def _maximum(term: Term) -> Term | None:
+    """Returns the `ReduceMax` of a maximum, to which the rule adds 0 or, if there is one, a NaN."""
+    for plain, guard in term.orders("Add"):
+        for total, zero in guard.orders("Mul"):
+            if (plain.kind, total.kind, scalar(zero)) == ("ReduceMax", "ReduceSum", 0):
+                clipped, *axes = total.inputs
+                is_guard = clipped.kind == "Clip" and (clipped.inputs[0], *axes) == plain.inputs
+                return plain if is_guard and axes and total.shape == plain.shape else None
+    return None
+
+
+def _viewed(term: Term) -> tuple[Term, list[int | None]]:
+    """Returns what `term` rearranges, and the axis of it that each axis is, or None for size 1."""
+    shape, source = term.shape or (), term.inputs[0] if term.inputs else term
+    if term.kind not in ("Squeeze", "Transpose", "Unsqueeze") or source.shape is None:
+        return term, [None if size == 1 else axis for axis, size in enumerate(shape)]
+    source, axes = _viewed(source)
+    if term.kind == "Transpose":
+        return source, [axes[axis] for axis in term.attributes["perm"]]
+    long = (axis for axis in axes if axis is not None)
+    return source, [None if size == 1 else next(long, None) for size in shape]
+
+
 def _unshifted(shifted: Term, axes: Sequence[int]) -> Term | None:
-    """Returns `x` in `x - max(x)`. Without that shift, JAX would overflow where ONNX does not."""
+    """Returns `x` in `x - max(x)`. Without that shift, JAX would overflow where ONNX does not.
+
+    Under `vmap`, the maximum may be taken with the axes in another order.
+    """
     if shifted.kind != "Sub" or len(axes) != 1 or shifted.dtype != np.float32:
         return None
-    x, largest = shifted.inputs
-    for plain, guard in largest.orders("Add"):  # The rule adds 0 or, if `x` has one, a NaN.
-        for total, zero in guard.orders("Mul"):
-            clipped = _reduced(total, "ReduceSum")
-            if (
-                scalar(zero) == 0
-                and clipped
-                and clipped[0].inputs[:1] == (x,)
-                and clipped[1] == axes
-            ):
-                return x if _reduced(plain, "ReduceMax") == (x, axes) else None
-    return None
+    (source, ours), (largest, places) = map(_viewed, shifted.inputs)
+    if not (plain := _maximum(largest)) or plain.inputs[0].shape is None:
+        return None
+    (other, theirs), reduced = _viewed(plain.inputs[0]), axes_of(plain)
+    if other is not source or len(places) != len(ours) or len(reduced) != 1:
+        return None
+    kept = [a for i, a in enumerate(theirs) if plain.attributes["keepdims"] or i not in reduced]
+    found = [None if place is None else kept[place] for place in places]
+    is_flat, found[axes[0]] = found[axes[0]] is None, theirs[reduced[0]]
+    return shifted.inputs[0] if is_flat and found == ours else None
 
 
 def softmax(term: Term) -> Term | None:
     if term.kind != "Div" or (powers := term.inputs[0]).kind != "Exp":
         return None
     total = _reduced(term.inputs[1], "ReduceSum")
-    if total and total[0] is powers and (x := _unshifted(powers.inputs[0], total[1])):
-        return make("Softmax", x, axis=total[1][0])
-    return None
+    if not (total and (x := _unshifted(powers.inputs[0], total[1]))):
+        return None
+    summed = total[0]
+    if summed.kind == x.kind == "Where" and summed.inputs[0] is x.inputs[0]:  # From `where=`.
+        is_zero_anyway = scalar(summed.inputs[2]) == 0 and scalar(x.inputs[2]) == -np.inf
+        summed = summed.inputs[1] if is_zero_anyway else summed
+    return make("Softmax", x, axis=total[1][0]) if summed is powers else None
 
 
 def log_softmax(term: Term) -> Term | None:
