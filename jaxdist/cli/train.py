@@ -240,7 +240,7 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
 
     import jax
 
-    from jaxdist import cluster
+    from jaxdist import cluster, recipes
 
     leads = jax.process_index() == 0
     earlier = _workdir.earlier_settings(workdir) if leads else None
@@ -290,19 +290,27 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
                 f"Data: {recipe.description}\n\n{explanation}\n",
                 flush=True,
             )
-        state = jaxdist.fit(
-            trainer,
-            state,
-            recipe.train_batch,
-            steps=flags.steps,
-            eval_batches=recipe.test_batches,
-            eval_every=flags.eval_every,
-            checkpoints=checkpoints,
-            checkpoint_every=flags.checkpoint_every,
-            logdir=workdir,
-            log_every=flags.log_every,
-            tokens_per_row=recipe.tokens_per_row,
-        )
+        try:
+            state = jaxdist.fit(
+                trainer,
+                state,
+                recipe.train_batch,
+                steps=flags.steps,
+                eval_batches=recipe.test_batches,
+                eval_every=flags.eval_every,
+                checkpoints=checkpoints,
+                checkpoint_every=flags.checkpoint_every,
+                logdir=workdir,
+                log_every=flags.log_every,
+                tokens_per_row=recipe.tokens_per_row,
+            )
+        except FloatingPointError as error:
+            step = vars(error)["state"].step
+            if leads and not reached and step < flags.checkpoint_every:
+                _workdir.forget_fault(workdir, step)
+            finding = str(error).splitlines()[0]  # The rest is advice for a script.
+            error.args = (f"{finding} Lower --learning_rate, or look for extreme data.",)
+            raise
         test = {name: float(v) for name, v in trainer.evaluate(state, recipe.test_batches).items()}
         if not math.isfinite(test["loss"]):
             raise FloatingPointError(
@@ -313,7 +321,10 @@ def run(flags: absl_flags.FlagValues, args: Sequence[str]) -> int:
         logits = trainer.predict(state, [rows], lambda model, rows: model(rows["x"]))
         with cluster.busy("writing the step's program"):
             if leads:
-                trainer.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
+                # The recipe's own loss may use kernels that JAX cannot store.
+                loss_fn = recipes.Recipe.loss_fn
+                plain = jaxdist.DataParallel(loss_fn, recipe.optimizer, strategy, **options)
+                plain.program(state, recipe.train_batch(0)).save(workdir / _workdir.PROGRAM)
         # A large model has no room beside the state, nor beside the loaded one.
         cluster.release_stranded_memory(always=True)
         model = trainer.model(state, gather=True)

@@ -1,6 +1,6 @@
 """Batches: their checks, their padding, the rows that each device gets, and a place in them."""
 
-from jaxdist.data._batch import Batch, checksum_fact
+from jaxdist.data._batch import Batch, checksum_fact, shapes_of
 from jaxdist.data._cursors import is_function, require_batches, unwrapped
 from jaxdist.data._epochs import Epochs
 from jaxdist.data._feed import PATIENCE, Feed
@@ -42,6 +42,7 @@ __all__ = [
     "prefetch",
     "require_batches",
     "row_marks",
+    "shapes_of",
     "stored_positions",
     "unsplit",
     "unwrapped",
