@@ -40,6 +40,10 @@ def _answer(size: Any, other: Any, frame: FrameType) -> bool:
     if _EQUALS(size, other):
         return True
     watcher = _watchers.get(size.scope)
+    if watcher and isinstance(other, float | np.floating | np.ndarray):  # As in `size in array`.
+        numbers = np.ravel(other).tolist()
+        whole = {int(n) for n in numbers if isinstance(n, int | float) and n % 1 == 0}
+        return sum(watcher.equal(size, number, frame) for number in whole) > 0
     comparable = other.scope is size.scope if is_symbolic(other) else core.is_constant_dim(other)
     if watcher and comparable and is_symbolic(size - other):
         return watcher.equal(size, other, frame)

@@ -54,8 +54,9 @@ def snapshot(value: Any, outer: tuple[int, ...] = ()) -> Any:
         return frozenset(value)
     if trees.is_dataclass_instance(value):
         return type(value), [inner(getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    if _hashable(value):
-        return value
+    if _hashable(value):  # That may go by its identity, which stays when an array in it changes.
+        held = getattr(value, "__dict__", {}).values()
+        return value, [inner(item) for item in held if isinstance(item, jax.Array | np.ndarray)]
     try:
         parts = value.__reduce_ex__(2)  # All that a copy of it would be made from.
     except TypeError:

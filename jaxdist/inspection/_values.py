@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from jaxdist.program import is_key
 _SHARE, _COARSE_SHARE = 1e-4, 5e-2  # Of an output's largest value, for 32-bit and 16-bit floats.
 _STEP, _COARSE_STEP = 2.0**-22, 2.0**-8  # A rounding error or two, for the same.
 _MARGIN = 4  # Two models may be this many times as far apart as one is from itself, when nudged.
+_NUDGES = 4
 _SAME_ROUNDING_SHARE = 1e-5
 
 
@@ -64,9 +65,10 @@ def _tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
     return None if atol is rtol is None else _differences.as_numpy(atol or 0, rtol or 0)
 
 
-def _nudged(arrays: Mapping[str, Any], step: float, least: float = 0) -> dict[str, Any]:
+def _nudged(
+    arrays: Mapping[str, Any], step: float, generator: np.random.Generator, least: float = 0
+) -> dict[str, Any]:
     """Moves each float by about `step` times its size, or times `least` if that is more."""
-    generator = np.random.default_rng(0)
 
     def moved(x: Any) -> Any:
         if is_key(x.dtype) or not jnp.issubdtype(x.dtype, jnp.floating):
@@ -79,42 +81,52 @@ def _nudged(arrays: Mapping[str, Any], step: float, least: float = 0) -> dict[st
     return {name: moved(x) for name, x in arrays.items()}
 
 
-def _forgiven(pair: Pair, run: PairedRun, found: dict[str, Difference]) -> dict[str, Difference]:
-    """Passes what rounding explains. On random feeds, a sound model can magnify that without limit.
-
-    How far it does is measured, by moving its floats by about one rounding error.
-    """
-    lead, at = pair.lead, pair.sides.index(pair.lead)
-    step = _COARSE_STEP if pair.coarse else _STEP
-    names = [name for name in lead.weight_names if lead.is_bundle and name not in run.states[at]]
-    weights = _nudged({name: lead.weight(name) for name in names}, step)
+def _rounding_errors(pair: Pair, run: PairedRun) -> Iterator[dict[str, float]]:
+    """Yields how far each output moves when the floats are moved by about one rounding error."""
+    lead, at, generator = pair.lead, pair.sides.index(pair.lead), np.random.default_rng(0)
     # A small input is rounded to the digits of whatever is added to it.
-    again = lead.run(_nudged(run.feeds[at], step, least=not pair.coarse), {**weights, **run.states[at]})
-    for name, key in zip(run.outputs[at], again, strict=True):  # They may be paired by position.
-        if not found[name].ok and (largest := found[name].largest) is not None:
-            noise = _differences.difference(run.outputs[at][name], again[key], _differences.exactly)
-            found[name] = dataclasses.replace(
-                found[name], ok=largest <= _MARGIN * (noise.largest or 0)
-            )
-    return found
+    step, least = (_COARSE_STEP, 0) if pair.coarse else (_STEP, 1)
+    names = [name for name in lead.weight_names if lead.is_bundle and name not in run.states[at]]
+    for _ in range(_NUDGES):
+        weights = _nudged({name: lead.weight(name) for name in names}, step, generator)
+        again = lead.run(_nudged(run.feeds[at], step, generator, least), weights | run.states[at])
+        pairs = zip(run.outputs[at].items(), again.values(), strict=True)  # Names may differ.
+        yield {
+            name: _differences.difference(a, b, _differences.exactly).largest or 0
+            for (name, a), b in pairs
+        }
 
 
-def _judged(pair: Pair, run: PairedRun, tolerance: Tolerance | None) -> dict[str, Difference]:
-    a, b = run.outputs
-    if run.trial and run.trial.scale > 1:  # Runtimes differ in where an overflow begins.
-        for name in (name for name in a.keys() & b.keys() if a[name].shape == b[name].shape):
-            counts = np.isfinite(run.outputs[pair.sides.index(pair.lead)][name])
-            # Saturated floats tie, and each runtime's last digits break those ties.
-            counts &= not (pair.domain.picks and a[name].dtype.kind in "biu")
-            a, b = (
-                {**x, name: np.where(counts, x[name], np.zeros((), x[name].dtype))} for x in (a, b)
-            )
+def _comparable(pair: Pair, run: PairedRun) -> Sequence[Arrays]:
+    """Blanks what sound runtimes disagree on at large scales."""
+    a, b = (dict(outputs) for outputs in run.outputs)
+    if not run.trial or run.trial.scale <= 1:
+        return a, b
+    for name in (name for name in a.keys() & b.keys() if a[name].shape == b[name].shape):
+        # They differ in where an overflow begins, and in the digits that order saturated floats.
+        counts = np.isfinite(run.outputs[pair.sides.index(pair.lead)][name])
+        counts &= not (pair.domain.picks and a[name].dtype.kind in "biu")
+        for outputs in (a, b):
+            outputs[name] = np.where(counts, outputs[name], np.zeros((), outputs[name].dtype))
+    return a, b
+
+
+def _judged(
+    pair: Pair, run: PairedRun, tolerance: Tolerance | None, failed: Collection[str]
+) -> dict[str, Difference]:
+    """Passes what rounding explains, which a sound model can magnify without limit."""
+    a, b = _comparable(pair, run)
     found = _outputs(a, b, tolerance, _COARSE_SHARE if pair.coarse else _SHARE)
     # With 16 bits, rounding explains so much that one trial must do without that excuse.
-    is_strict = run.trial is None or (pair.coarse and run.trial == pair.domain.trials[0])
-    if is_strict or tolerance or all(d.ok for d in found.values()):
+    if tolerance or not run.trial or (pair.coarse and run.trial == pair.domain.trials[0]):
         return found
-    return _forgiven(pair, run, found)
+    gaps = {n: d.largest for n, d in found.items() if d.largest and not d.ok and n not in failed}
+    for errors in _rounding_errors(pair, run) if gaps else ():
+        for name in [name for name, gap in gaps.items() if gap <= _MARGIN * errors[name]]:
+            found[name] = Difference(gaps.pop(name), True, found[name].remark)
+        if not gaps:
+            break
+    return found
 
 
 def _parting(pair: Pair, run: PairedRun) -> tuple[str | None, str]:
@@ -180,7 +192,8 @@ def compare_values(
     outputs: dict[str, Difference] = {}
     failed = None
     for run in runs:
-        for name, found in _judged(pair, run, tolerance).items():
+        wrong = [name for name, found in outputs.items() if not found.ok]
+        for name, found in _judged(pair, run, tolerance, wrong).items():
             failed = failed or (None if found.ok else run)
             so_far, is_large = outputs.get(name, found), run.trial and run.trial.scale > 1
             counts = so_far.ok and not (found.ok and is_large)

@@ -4,8 +4,9 @@ import collections
 import contextlib
 import dis
 import inspect
+import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxdist.program._equalities import Equality, Sizes
 
 # These compare sizes to choose among equal ways to compute a thing. Other code may mean more.
 _LIBRARIES = {"einops", "equinox", "flax", "jax", "jaxdist", "jaxlib", "numpy", "opt_einsum"}
+_LITERALS = {"BUILD_CONST_KEY_MAP", "BUILD_MAP"}
 _MAX_DEPTH = 6
 
 
@@ -47,17 +49,45 @@ def _numbers(value: Any, names: tuple[str, ...], is_key: bool, depth: int = 0) -
         yield from _numbers(item, names, item_is_key, depth + 1)
 
 
+def _expression(frame: FrameType) -> list[dis.Instruction]:
+    """Returns the steps of the expression that a frame is evaluating, up to the present one."""
+    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    first, pushed = len(steps), 0
+    while first and pushed < 1:  # A whole expression leaves one value on the stack.
+        first -= 1
+        pushed += dis.stack_effect(steps[first].opcode, steps[first].arg, jump=False)
+    return steps[first:]
+
+
+def _searches_what_it_makes(steps: Sequence[dis.Instruction]) -> bool:
+    """Whether the last step looks into a set or dict whose keys no variable or constant shows."""
+    kinds = [step.opname for step in steps]
+    gets = [i for i, step in enumerate(steps) if step.argval == "get" and "LOAD" in step.opname]
+    if kinds[-1] == "CONTAINS_OP":
+        return not kinds[-2].startswith("LOAD_")
+    if not (gets or kinds[-1] in ("BINARY_OP", "BINARY_SUBSCR")):
+        return False
+    making = kinds[: gets[-1] if gets else -1]
+    built = max((i for i, kind in enumerate(making) if kind in _LITERALS), default=0)
+    has_variables = any(kind not in ("LOAD_CONST", "LOAD_SMALL_INT") for kind in making[:built])
+    return has_variables or any(kind.startswith(("CALL", "MAP_ADD")) for kind in making)
+
+
 def _keys_in_reach(frame: FrameType) -> set[int]:
     """Returns the numbers that a lookup in this frame may find, as a hash does not tell them."""
-    code = frame.f_code
-    steps = [step.opname for step in dis.get_instructions(code) if step.offset <= frame.f_lasti]
-    if steps[-1] == "CONTAINS_OP" and not steps[-2].startswith("LOAD_"):
+    code, steps = frame.f_code, _expression(frame)
+    if _searches_what_it_makes(steps):
         raise ValueError(
             f"{code.co_filename}, line {frame.f_lineno}, looks a dynamic size up in a set or dict "
             "that it makes there, and a trace cannot tell which sizes that holds. Use a tuple, "
             "as in `n in (2, 4)`, or give the size a fixed value in its InputSpec."
         )
     named = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+    for value, step in itertools.product(named.copy(), steps):
+        getter = inspect.getattr_static(type(value), str(step.argval), None)
+        if step.opname == "LOAD_ATTR" and isinstance(getter, property):
+            with contextlib.suppress(Exception):  # The model may have read that of another object.
+                named.append(getter.__get__(value))
     return {*_numbers(code.co_consts, (), True), *_numbers(named, code.co_names, False)}
 
 

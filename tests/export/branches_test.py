@@ -22,6 +22,15 @@ SPECS = [InputSpec(["a", 2]), InputSpec(["b", 2])]
 SETTINGS = types.SimpleNamespace(buckets={1003: "a"})
 
 
+class Buckets:
+    @property
+    def sizes(self):
+        return {2**i for i in range(1, 3)}
+
+
+BUCKETS = Buckets()
+
+
 def rows(count, seed=0):
     return np.random.default_rng(seed).normal(size=(count, 2)).astype(np.float32)
 
@@ -71,6 +80,9 @@ class BranchesTest(parameterized.TestCase):
         ("in_a_dict", lambda a, b: {3: True}.get(a, False)),
         ("a_shape_in_a_set", lambda a, b: (a, b) in {(2, 3)}),
         ("in_an_attribute", lambda a, b: a + 1000 in SETTINGS.buckets),
+        ("in_a_property", lambda a, b: a in BUCKETS.sizes),
+        ("in_an_array", lambda a, b: b in np.array([2, 4])),
+        ("a_float", lambda a, b: a == 3.0),
         ("one_size_in_a_set", lambda a, b: len({a, b}) == 1),
         ("both", lambda a, b: a == 1 and b == 1),
         ("remainder", lambda a, b: a % 2 == 0),
@@ -84,6 +96,7 @@ class BranchesTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("a_set_made_there", lambda a, b: a in {7**i for i in (2, 3)}, "line .* Use a tuple"),
+        ("a_dict_made_there", lambda a, b: {7**i: 1 for i in (2, 3)}.get(a), "Use a tuple"),
         ("the_type", lambda a, b: isinstance(a, int), "when its sizes are numbers"),
     )
     def test_a_test_whose_sizes_cannot_be_told_is_refused(self, condition, message):

@@ -54,6 +54,14 @@ class ToStaticTest(parameterized.TestCase):
         fixed.mean += 1
         self.assertEqual(static([0, 0], fixed).tolist(), [-2, -3])
 
+    def test_an_array_that_changes_in_a_plain_object_is_seen(self):
+        fixed = type("Scaling", (), {})()
+        fixed.mean = np.zeros(2)
+        static = to_static(lambda x, scaling: x - scaling.mean, [InputSpec([2]), fixed])
+        for value in (1, 2):
+            fixed.mean[:] = value
+            self.assertEqual(static([0, 0]).tolist(), [-value] * 2)
+
     def test_decorates_a_method(self):
         for value in (2, 3):
             np.testing.assert_allclose(Decorated(value)(X), value * X**2, rtol=1e-6)

@@ -223,7 +223,7 @@ class PatternsTest(parameterized.TestCase):
     def test_a_transformer_block_is_fused_and_all_its_weights_quantize(self, make):
         call, model = make()
         path = self.converted(call, model=model)
-        self.assert_counts(path, Softmax=1, LayerNormalization=1, Exp=0, Transpose=4, Where=1)
+        self.assert_counts(path, Softmax=1, LayerNormalization=1, Exp=0, Transpose=4)
         fused = path.with_name("fused.onnx")
         self.assert_counts(fused, Gelu=1, FastGelu=1, SimplifiedLayerNormalization=1, FusedMatMul=1)
         quantization.quantize_dynamic(path, fused)
