@@ -78,7 +78,7 @@ def compatible(a: Any, b: Any) -> bool:
 
 
 @jax.tree_util.register_static
-class _Constant:
+class _Opaque:
     """A value that `jit` compiles for. One that cannot be hashed may change, so never matches."""
 
     def __init__(self, value: Any) -> None:
@@ -89,7 +89,7 @@ class _Constant:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._key == other._key
+        return isinstance(other, _Opaque) and self._key == other._key
 
 
 @jax.tree_util.register_dataclass
@@ -117,7 +117,7 @@ def pack(tree: Any, *, result: bool = False) -> Any:
         if result and trees.is_dataclass_instance(leaf):
             fields = {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}
             return _Fields(pack(fields, result=True), type(leaf))
-        return _Constant(leaf)
+        return _Opaque(leaf)
 
     return jax.tree.map(wrap, tree, is_leaf=is_stateful)
 
@@ -129,10 +129,10 @@ def unpack(tree: Any) -> Any:
             for name, value in unpack(leaf.values).items():
                 object.__setattr__(instance, name, value)
             return instance
-        return leaf.value if isinstance(leaf, _Constant) else leaf
+        return leaf.value if isinstance(leaf, _Opaque) else leaf
 
     return jax.tree.map(
         unwrap,
         tree,
-        is_leaf=lambda node: isinstance(node, _Constant | _Fields) or is_stateful(node),
+        is_leaf=lambda node: isinstance(node, _Opaque | _Fields) or is_stateful(node),
     )

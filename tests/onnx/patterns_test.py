@@ -183,6 +183,11 @@ NEAR_MISSES = {
         lambda x: jnp.where(x >= 0, x, 0.1 * x[::-1]),
     ),
     "ReduceMean": (lambda x: x.mean(1), lambda x: x.sum(1) / x.shape[0], lambda x: x.sum(2) / 7),
+    "Gemm": (
+        lambda x: x[0] @ MATRICES[0] + MATRICES[1, 0],
+        lambda x: x @ MATRICES[0] + MATRICES[1, 0],
+        lambda x: x[0] @ MATRICES[1] + x[0, 0],
+    ),
     "Sum": (lambda x: normed(x + x[::-1]), lambda x: normed(x + MATRICES[0, 0])),
 }
 

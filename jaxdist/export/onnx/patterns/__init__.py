@@ -29,5 +29,5 @@ STAGES = (
     (*TIDYING, *_attention.PATTERNS, *_convolutions.LAYOUT),
     (*TIDYING, *_convolutions.PATTERNS, _activations.doubled_and_halved),
     (*TIDYING, _tidying.transpose_of_ones),
-    (*_norms.SPELLINGS, *_activations.SPELLINGS),
+    (*_norms.SPELLINGS, *_activations.SPELLINGS, *_attention.SPELLINGS),
 )

@@ -166,5 +166,17 @@ def added_mask(term: Term) -> Term | None:
     return term.remade(_replayed(moves, weights.remade(masked)), values)
 
 
+def dense_layer(term: Term) -> Term | None:
+    """A static quantizer rounds the result of a `Gemm` once, and of a product and a sum twice."""
+    for product, bias in term.orders("Add") if term.dtype == np.float32 else ():
+        if product.kind == "MatMul" and product.uses < 2 and len(product.shape or ()) == 2:
+            x, kernel = product.inputs
+            is_stored = kernel.kind == bias.kind == "constant" and kernel.array.size
+            if is_stored and bias.shape == kernel.shape[1:]:
+                return make("Gemm", x, kernel, bias, known=term.shape)
+    return None
+
+
 PRODUCTS = (early_squeeze, late_unsqueeze, early_softmax, swapped_product, early_bias)
 PATTERNS = (scale_beside_product, added_mask)
+SPELLINGS = (dense_layer,)
