@@ -9,23 +9,25 @@ from jaxdist.export.onnx.patterns import (
     _activations,
     _attention,
     _convolutions,
+    _indices,
     _norms,
     _sizes,
     _tidying,
 )
+from jaxdist.export.onnx.patterns._activations import as_output
 from jaxdist.export.onnx.patterns._reading import read
 from jaxdist.export.onnx.patterns._terms import Term, Terms
 from jaxdist.export.onnx.patterns._writing import Writer
 
-__all__ = ["STAGES", "TIDYING", "Term", "Terms", "Writer", "read"]
+__all__ = ["STAGES", "TIDYING", "Term", "Terms", "Writer", "as_output", "read"]
 
 TIDYING = (*_sizes.PATTERNS, *_tidying.PATTERNS)
 STAGES = (
-    (*TIDYING, *_norms.STATISTICS),
-    (*TIDYING, *_norms.PATTERNS, *_activations.PATTERNS),
+    (*TIDYING, *_norms.STATISTICS, *_indices.PATTERNS),
+    (*TIDYING, *_norms.PATTERNS, *_activations.PATTERNS, _indices.filled_rows),
     (*TIDYING, *_attention.PRODUCTS),
     (*TIDYING, *_attention.PATTERNS, *_convolutions.LAYOUT),
-    (*TIDYING, *_convolutions.PATTERNS),
+    (*TIDYING, *_convolutions.PATTERNS, _activations.doubled_and_halved),
     (*TIDYING, _tidying.transpose_of_ones),
-    (*_norms.SPELLINGS, *_activations.SPELLINGS),
+    (*_norms.SPELLINGS, *_activations.SPELLINGS, *_attention.SPELLINGS),
 )
