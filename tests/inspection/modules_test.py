@@ -81,8 +81,8 @@ class ModulesTest(parameterized.TestCase):
         jaxdist.save(model, path, [spec], variables=variables, platforms=["cpu"])
         return path
 
-    @pytest.mark.slow
     @parameterized.named_parameters((f.__name__, f) for f in (encoder, convnet, perceptron))
+    @pytest.mark.slow
     def test_a_bug_is_traced_to_its_layer(self, make):
         planted = make(np.random.default_rng(zlib.crc32(make.__name__.encode())).integers(LAYERS))
         sound, faulty = self.saved(*make(None)), self.saved(*planted)

@@ -17,8 +17,8 @@ SGD = optax.sgd(0.1)
 
 
 class UnsplitTest(parameterized.TestCase):
-    @pytest.mark.contract
     @parameterized.parameters(1, 3, 4)
+    @pytest.mark.contract
     def test_a_graph_net_and_a_pinn_equal_jit(self, replicas):
         unsplit.check(replicas)
 

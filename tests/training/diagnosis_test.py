@@ -67,8 +67,8 @@ def until_halted(trainer, model, batches):
 
 
 class PlantedFaultsTest(parameterized.TestCase):
-    @pytest.mark.slow
     @parameterized.named_parameters(*SETTINGS)
+    @pytest.mark.slow
     def test_the_state_stays_and_the_operation_is_named(self, options):
         trainer = jaxdist.DataParallel(loss_fn, ADAM, replicas=3, **options)
         oracle = jax.jit(jax.value_and_grad(lambda m, batch: loss_fn(m, batch).mean()))
