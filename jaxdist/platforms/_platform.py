@@ -24,7 +24,7 @@ class Platform:
 
     Attributes:
         options: XLA's options for each kind of program.
-        branches_cheaply: Whether a `cond` costs next to nothing. An accelerator waits for its host.
+        branches_cheaply: Whether a branch costs next to nothing. An accelerator waits for its host.
         uncopied_bytes: From this size on, a message of its own costs less than the copy of an
             array into a bucket.
         merged_bytes: From this size on, an array stays in its bucket but is not copied there: XLA

@@ -185,10 +185,11 @@ class MemoryTest(parameterized.TestCase):
                 lambda v, x, key: module.apply(v, x), optax.adam(1e-3), replicas=8, **options
             )
             state = trainer.init(lambda: jax.tree.map(jnp.zeros_like, shapes))
-            memory = trainer.explain(state, tokens).memory
-            return memory.state + memory.temporaries
+            return trainer.explain(state, tokens).memory
 
-        self.assertLess(needs(shard_weights=True), needs() / 6)
+        sharded = needs(shard_weights=True)
+        self.assertLess(sharded.total, needs().total / 6)
+        self.assertLess(sharded.temporaries, 1.2 * sharded.state)  # No second state for the guard.
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def apply_update(
     old, named = layout.packed(tree, layout.updated), keyed("model", grads)
     packed = {buffer: buffer.join(named) for buffer in old if buffer.key in named}
 
-    def stepped() -> _Packed:
+    def stepped(old: _Packed = old) -> _Packed:
         return layout.update.apply({**packed, **slices}, scale, loss, old, layout.groups, slices)
 
     with jax.named_scope("optimizer"):
@@ -91,7 +91,7 @@ def apply_update(
         halted = (guard == Guard.HALTED) | ((guard == Guard.ON) & is_faulty & ~overflowed)
         skipped = halted | overflowed
         if layout.topology.platform.branches_cheaply:
-            new = lax.cond(skipped, lambda: list(old.values()), lambda: list(stepped().values()))
+            new = _in_place_unless(skipped, old, stepped)
         else:
             new = unless(skipped, list(old.values()), list(stepped().values()))
         kept = {
@@ -106,6 +106,17 @@ def apply_update(
         figures["learning_rate"] = rate
     after = after._replace(loss_scale=unless(halted, tree.loss_scale, loss_scale))
     return Applied(after, figures, skipped, halted, jnp.where(halted, int(Guard.HALTED), guard))
+
+
+def _in_place_unless(
+    flag: jax.Array, old: _Packed, change: Callable[[_Packed], _Packed]
+) -> list[jax.Array]:
+    """It is a loop of one turn or none, because XLA may copy all that passes through a `cond`."""
+
+    def turn(carried: tuple[Any, list[jax.Array]]) -> tuple[Any, list[jax.Array]]:
+        return True, list(change(dict(zip(old, carried[1], strict=True))).values())
+
+    return lax.while_loop(lambda carried: ~carried[0], turn, (flag, list(old.values())))[1]
 
 
 def _spoils(
