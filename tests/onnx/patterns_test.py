@@ -228,9 +228,10 @@ class PatternsTest(parameterized.TestCase):
     def test_a_transformer_block_is_fused_and_all_its_weights_quantize(self, make):
         call, model = make()
         path = self.converted(call, model=model)
-        self.assert_counts(path, Softmax=1, LayerNormalization=1, Exp=0, Transpose=4)
+        self.assert_counts(path, Softmax=1, LayerNormalization=1, Exp=0)
         fused = path.with_name("fused.onnx")
-        self.assert_counts(fused, Gelu=1, FastGelu=1, SimplifiedLayerNormalization=1, FusedMatMul=1)
+        self.assert_counts(fused, Gelu=1, FastGelu=1, SimplifiedLayerNormalization=1)
+        self.assert_counts(fused, FusedMatMul=2, Transpose=2)
         quantization.quantize_dynamic(path, fused)
         self.assert_counts(fused, MatMulInteger=4, MatMul=2, SkipLayerNormalization=0)
 
@@ -290,6 +291,15 @@ class PatternsTest(parameterized.TestCase):
             (softmax,) = (node for node in nodes if node.op_type == "Softmax")
             (maker,) = (node for node in nodes if node.output[0] == softmax.input[0])
             self.assertEqual(maker.op_type, "Add" if adds else "Where")
+
+    def test_heads_of_other_tokens_or_with_a_bias_by_position_stay_batch_major(self):
+        def scores(x, y, bias=0):
+            q, k = (z.reshape(2, WIDTH, 2, 4) for z in (x @ MATRICES[0], y @ MATRICES[1] + bias))
+            return jnp.einsum("bqhd,bkhd->bhqk", q, k)
+
+        with absltest.mock.patch.dict(SPECS, {TOKENS: InputSpec(TOKENS)}):
+            path = self.converted(lambda x: (scores(x, -x), scores(abs(x), abs(x), MATRICES[2])))
+        self.assert_counts(path, Transpose=4)
 
     def test_products_keep_their_values_where_a_move_or_scale_does_not_fit(self):
         def fn(x):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdist.export.onnx.patterns._algebra import factors, scalar
-from jaxdist.export.onnx.patterns._inference import ELEMENTWISE, RESHAPES, axes_of
+from jaxdist.export.onnx.patterns._inference import ELEMENTWISE, RESHAPES, axes_of, is_known
 from jaxdist.export.onnx.patterns._terms import Term, make
 from jaxdist.export.onnx.patterns._tidying import reshaped, transposed
 
@@ -166,6 +166,44 @@ def added_mask(term: Term) -> Term | None:
     return term.remade(_replayed(moves, weights.remade(masked)), values)
 
 
+def _time_major(heads: Term) -> tuple[Term, Term] | None:
+    """Returns the tokens that `heads` projects, and the same heads made with time before batch."""
+    if heads.kind != "Transpose" or heads.attributes["perm"] not in ([0, 2, 1, 3], [0, 2, 3, 1]):
+        return None
+    if (split := heads.inputs[0]).kind != "Reshape" or not is_known(split.shape):
+        return None
+    (batch, time, *rest), added = split.shape, split.inputs[0]
+    product, bias = next((p for p in added.orders("Add") if p[1].is_fixed), (added, None))
+    if product.kind != "MatMul" or any(each.uses > 1 for each in (split, added, product)):
+        return None
+    x, kernel = product.inputs
+    if product.shape != (batch, time, math.prod(rest)) or added.shape != product.shape:
+        return None
+    if not kernel.is_fixed or len(kernel.shape) != 2 or (bias and len(bias.shape) > 1):
+        return None
+    y = make("MatMul", transposed(x, [1, 0, 2]), kernel)
+    y = make("Reshape", make("Add", y, bias) if bias else y, [time, batch, *rest], allowzero=1)
+    return x, transposed(y, [1 - axis if axis < 2 else axis for axis in heads.attributes["perm"]])
+
+
+def time_major_heads(term: Term) -> Term | None:
+    """Transposes the tokens of self-attention once, in place of its queries, keys and values.
+
+    ONNX Runtime's product reads heads where they lie, if time is their first axis.
+    """
+    if term.kind != "MatMul" or term.dtype != np.float32:
+        return None
+    first, second = term.inputs
+    if not (right := _time_major(second)):
+        return None
+    if left := _time_major(first):
+        return term.remade(left[1], right[1]) if left[0] is right[0] else None
+    while first.kind in ("Add", "Mul", "Softmax", "Where"):
+        first = first.inputs[first.kind == "Where"]
+    is_moved = first.kind == "MatMul" and first.inputs[0].attributes.get("perm") == [1, 2, 0, 3]
+    return term.remade(term.inputs[0], right[1]) if is_moved else None
+
+
 def dense_layer(term: Term) -> Term | None:
     """A static quantizer rounds the result of a `Gemm` once, and of a product and a sum twice."""
     for product, bias in term.orders("Add") if term.dtype == np.float32 else ():
@@ -179,4 +217,4 @@ def dense_layer(term: Term) -> Term | None:
 
 PRODUCTS = (early_squeeze, late_unsqueeze, early_softmax, swapped_product, early_bias)
 PATTERNS = (scale_beside_product, added_mask)
-SPELLINGS = (dense_layer,)
+SPELLINGS = (time_major_heads, dense_layer)
