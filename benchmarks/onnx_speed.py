@@ -26,7 +26,7 @@ from benchmarks import onnx_models
 from examples import gpt2
 from jaxdist import InputSpec, inspection
 
-_TURNS = 60
+_TURNS = 80
 _CONTEXT = 256
 _PHOTOS = "astronaut chelsea coffee rocket hubble_deep_field immunohistochemistry retina"
 
