@@ -122,7 +122,7 @@ def render() -> str:
     homes = {
         name: member.target_path.split(".")[1]
         for name, member in package.members.items()
-        if member.is_alias and member.target_path.startswith("jaxdist.")
+        if member.is_alias and member.target_path.startswith("jaxdist.") and name[0] != "_"
     }
     top_level = {package[name].canonical_path for name in homes}
     others = [name for name, home in homes.items() if home not in SECTIONS]

@@ -50,6 +50,7 @@ class _Search:
     blame: Watcher
     named: Watcher
     clock: Any = dataclasses.field(default_factory=itertools.count)
+    in_bits: list[Followed] = dataclasses.field(default_factory=list)  # The first to be bitcast.
 
     def run(self, jaxpr: Any, args: Sequence[Followed], callers: tuple[Any, ...]) -> list[Followed]:
         inner, constants = _walk.opened(jaxpr)
@@ -95,6 +96,10 @@ class _Search:
                 operands[first:] = [_chosen(goes_on, new, old) for new, old in pairs]
             return operands[first:]
         found = _walk.apply(eqn, (value.array for value in operands))
+        if name == "bitcast_convert_type":  # A NaN may travel as integers, and come back.
+            if not self.in_bits and (culprit := operands[0].culprit) and not culprit.is_meant:
+                self.in_bits.append(operands[0])
+            operands += self.in_bits
         arrays = map(_on_host, found if eqn.primitive.multiple_results else [found], eqn.outvars)
         return [Followed(array, self._culprit(path, array, operands)) for array in arrays]
 

@@ -96,16 +96,18 @@ class Topology:
         return on_replicas(total, self.mesh, tuple(specs), WHOLE)(*arrays)
 
 
+def _axis(spec: PartitionSpec) -> int | None:
+    """Returns the axis that `vmap` maps for an array with that spec."""
+    return 0 if tuple(spec)[:1] == (REPLICA_AXIS,) else None
+
+
 class _Vmapped(Topology):
     """Maps by `vmap`, and leaves the rest to XLA."""
 
     def map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-        def axis(spec: PartitionSpec) -> int | None:
-            return 0 if tuple(spec)[:1] == (REPLICA_AXIS,) else None
-
         def where_split(change: Callable[[Any], Any], specs: Any, tree: Any) -> Any:
             return jax.tree.map(
-                lambda spec, part: part if axis(spec) is None else jax.tree.map(change, part),
+                lambda spec, part: part if _axis(spec) is None else jax.tree.map(change, part),
                 specs,
                 tree,
             )
@@ -116,8 +118,8 @@ class _Vmapped(Topology):
         # A `shard_map` that leaves some axes to XLA aborts the process on common models.
         mapped = jax.vmap(
             fn,
-            jax.tree.map(axis, in_specs),
-            jax.tree.map(axis, out_specs),
+            jax.tree.map(_axis, in_specs),
+            jax.tree.map(_axis, out_specs),
             axis_name=REPLICA_AXIS,
             axis_size=self.replicas,
             spmd_axis_name=None if self.vmapped_mesh is None else REPLICA_AXIS,
@@ -136,6 +138,15 @@ class Simulated(_Vmapped):
     @functools.cached_property
     def platform(self) -> Platform:
         return Platform()
+
+    def map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        # Only a collective shows `vmap` that replicas agree, and a lone replica sends nothing.
+        def shared(spec: PartitionSpec, part: Any) -> Any:
+            if _axis(spec) is None:
+                return jax.tree.map(lambda x: lax.all_gather(x, REPLICA_AXIS)[0], part)
+            return part
+
+        return super().map(lambda *a: jax.tree.map(shared, out_specs, fn(*a)), in_specs, out_specs)
 
     def split_rows(self, array: jax.Array, axes: tuple[str, ...], axis: int = 0) -> jax.Array:
         return array

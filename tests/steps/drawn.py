@@ -177,6 +177,8 @@ def check(seed):
                     state = jaxdist.Checkpoints(folder).restore(trainer.init(model))
             state, metrics = trainer.step(state, batch | {"some": jaxdist.unsplit(batch["some"])})
             found.append(metrics["loss"])
+        if seed % 4 == 0:  # The replay takes as long as the steps.
+            assert trainer.diagnose(state, batch | {"some": jaxdist.unsplit(batch["some"])}).ok
         expected = with_jit(loss, OPTIMIZERS[optimizer], weights, frozen, batches)
         result = *read(trainer.model(state, gather=True)), found
         models.assert_close(result, expected, 3e-2 if dtype == "bfloat16" else 1e-4)

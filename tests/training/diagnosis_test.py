@@ -120,6 +120,18 @@ class PlantedFaultsTest(parameterized.TestCase):
 
 
 class DiagnosisTest(parameterized.TestCase):
+    @parameterized.parameters(
+        {"replicas": 1},
+        {"replicas": 1, "strategy": jaxdist.DiLoCo(1)},
+        {"replicas": 2, "strategy": jaxdist.GradAllReduce(wire_dtype="bfloat16")},
+        {"replicas": 2, "strategy": jaxdist.GradAllReduce(sparse_rows={"w": 1})},
+        {"replicas": 1, "compute_dtype": "float16"},
+    )
+    def test_on_one_replica_and_any_wire(self, **options):
+        trainer = jaxdist.DataParallel(lambda m, x, key: m["w"] * jnp.log(x), ADAM, **options)
+        found = trainer.diagnose(trainer.init({"w": np.ones(4)}), np.float32([[1], [-1]]))
+        self.assertEqual((found.phase, found.operation, found.rows), ("forward", "log", (1,)))
+
     def test_a_fault_in_the_optimizer(self):
         def inverted(grads, params):
             return jax.tree.map(lambda grad: 1 / grad, grads)
