@@ -116,7 +116,7 @@ def _column(cells: _ColumnCells, name: str, keep: bool) -> tuple[tables.Column, 
 
 def _numeric(cells: _ColumnCells, name: str, values: np.ndarray, keep: bool) -> tables.Column:
     if (large := np.flatnonzero(tables.unfit(values, np.float32))).size:
-        raise cells.error(large[0], f"{values[large[0]]} does not fit in float32.")
+        raise cells.error(int(large[0]), f"{values[large[0]]} does not fit in float32.")
     given = values[~np.isnan(values)]
     numbers, median, offset = np.unique(given), float(np.median(given)), 0.0
     count = len(set(cells.texts)) if abs(median) >= 2**53 else len(numbers)

@@ -143,6 +143,6 @@ def _parsed(
     if dtype.kind in "iu" and (large := np.isfinite(values) & (abs(values) >= 2**53)).any():
         values = values.astype(object)  # A float64 lacks their last digits.
         values[large] = [int(decimal.Decimal(_numbers.spelled(c, mark))) for c in cells[large]]
-    for row, i in np.argwhere(unfit(values, dtype))[:1]:
+    for row, i in np.argwhere(unfit(values, dtype))[:1].tolist():
         raise error(row, i, f"{str(values[row, i]).removesuffix('.0')} does not fit in {dtype}.")
     return Chunk(rows.lines, values)
