@@ -104,8 +104,11 @@ class StepsTest(parameterized.TestCase):
             trainer = jaxdist.DataParallel(loss_fn, CLIPPED, replicas=4, shard_weights=True)
             self.assertEqual(trainer.explain(WEIGHTS, BATCHES[0]).view, view)
 
-    @parameterized.parameters(False, True)
-    def test_sharded_weights_leave_a_checkpoint_its_savings(self, scanned):
+    @parameterized.parameters((False, False), (True, False), (True, True))
+    def test_sharded_weights_leave_a_checkpoint_its_savings(self, scanned, on_gpu):
+        if on_gpu:
+            self.enter_context(planning.as_on_gpu(capacity=1000))
+
         def layer(h, w):
             for _ in range(4):
                 h = jnp.sin(h @ w["free"] * w["frozen"])

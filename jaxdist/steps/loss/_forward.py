@@ -89,7 +89,8 @@ def _gathering(
         return weight if any(rest) else _split(layout, weight, WHOLE)
 
     # Left to itself, XLA may keep a layer's weights split, and send far larger activations.
-    layers = {stacked[name]: functools.partial(layer, name) for name in names if name in stacked}
+    steered = () if layout.topology.platform.leaves_weights_split else names
+    layers = {stacked[name]: functools.partial(layer, name) for name in steered if name in stacked}
     jaxpr = jaxprs.with_changed_slices(trace.jaxpr, layers, _is_kept if regathers else None)
     jaxpr = jaxprs.with_sealed_checkpoints(jaxpr, _is_kept) if regathers else jaxpr
     fn = dataclasses.replace(trace, jaxpr=jaxpr)
