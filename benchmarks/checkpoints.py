@@ -21,7 +21,7 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from absl import app, flags
+from absl import app, flags, logging
 
 import jaxdist
 from jaxdist import states
@@ -117,6 +117,7 @@ def many_weights(folder: pathlib.Path) -> None:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # Orbax logs each stage of a save.
     jaxdist.initialize()
     with tempfile.TemporaryDirectory() as own:
         folder = pathlib.Path(jaxdist.cluster.gather("the folder", own)[0])

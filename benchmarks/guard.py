@@ -28,7 +28,7 @@ def measure(workload):
         trainer.init(workload.weights()),
         trainer.checked(workload.batch(2 * workload.rows)),
     )
-    step, _ = trainer._planned(state, batch)
+    step = trainer._task(state).step(trainer._plan(state, batch.shapes))
     plan, guard = step.plan, step._placed_guard(Guard.ON)
 
     def unguarded(buffers, rows, table, _):
