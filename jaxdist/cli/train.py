@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING, Any
 from absl import flags as absl_flags
 
 import jaxdist
+from jaxdist._compat.cluster import backend_started
 from jaxdist.cli import _cache, _layout_flags, _strategy_flags, _workdir
 
 if TYPE_CHECKING:
@@ -120,7 +121,9 @@ def _join(count: int | None, auto_detect: bool) -> "jaxdist.Replicas":
         _cache.use_compilation_cache()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     default = max(2, cores or 1) if processes == 1 else 1
-    devices = math.ceil(count / processes) if count else default
+    devices: int | None = math.ceil(count / processes) if count else default
+    if not count and backend_started():  # As when a notebook calls the command.
+        devices = None
     jaxdist.initialize(cpu_devices=devices, auto_detect=auto_detect)
     return jaxdist.Replicas(count)
 
