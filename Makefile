@@ -12,8 +12,13 @@ test: lint
 	$(BIN)/python -m compileall -q jaxdist tests
 	$(BIN)/pytest -n 2 --dist loadscope -m "not contract and not planned"
 
+# The docstrings' examples, and the main tests of each package.
 quick: lint
-	$(BIN)/pytest -n 2 --dist loadscope -m "not slow and not contract and not planned"
+	$(BIN)/pytest -n 2 --dist loadscope -m "not slow and not contract" jaxdist \
+		tests/architecture_test.py tests/training/trainer_test.py tests/steps/views_test.py \
+		tests/loop/fit_test.py tests/checkpoints/checkpoints_test.py tests/cluster/spec_test.py \
+		tests/export/save_test.py tests/onnx/convert_test.py tests/inspection/commands_test.py \
+		tests/tables tests/replicas tests/upstream
 
 # The other tests compile without XLA's optimisations, to save time.
 contract: $(VENV)/.installed

@@ -188,11 +188,12 @@ class LoadersTest(TestCase):
         self.fit(loader(loaders.a_list(24)), epochs=3)
         self.assertEqual(sampler.set_epoch.call_args_list, [mock.call(e) for e in range(3)])
 
-    @parameterized.product(kind=("a_list", "grain_pipeline", "pooled"), size=(8, 5))
-    def test_a_stored_position_of_version_1(self, kind, size):
-        """Each is of step 8 of three epochs with batches of 8 rows, in the file named by kind."""
+    @parameterized.product(name=sorted(path.name for path in STORED.iterdir()), size=(8, 5))
+    def test_a_stored_position_of_each_version(self, name, size):
+        """Each is of step 8 of three epochs with batches of 8 rows."""
+        _, _, kind = name.split("_", 2)
         self.enter_context(mock.patch.object(logging.getLogger("jaxdist"), "disabled", True))
-        shutil.copytree(STORED / f"position_1_{kind}", self.folder, dirs_exist_ok=True)
+        shutil.copytree(STORED / name, self.folder, dirs_exist_ok=True)
         state = self.fit(KINDS[kind](size), epochs=3)
         self.assertEqual(self.trained, passes(KINDS[kind](8), 3)[64:])
         np.testing.assert_allclose(self.trainer.model(state), 3, atol=1e-4)
