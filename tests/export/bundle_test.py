@@ -154,8 +154,8 @@ class BundleTest(parameterized.TestCase):
         programs = [mine, self.path / "program.one.mlirbc"]
         self.assertCountEqual(self.path.glob("program*"), programs)
 
-    @parameterized.parameters(0, 1, 2)
-    def test_a_save_that_ends_between_two_files_leaves_the_newer_bundle(self, moved):
+    def interrupt_a_save(self, moved):
+        """Saves a scale of 3, and stops once so many files have been moved."""
         replace, allowed = os.replace, iter(range(moved))
 
         def interrupted(*paths):
@@ -165,6 +165,10 @@ class BundleTest(parameterized.TestCase):
 
         with mock.patch.object(os, "replace", interrupted), self.assertRaises(KeyboardInterrupt):
             save_scale(self.path, 3)
+
+    @parameterized.parameters(0, 1, 2)
+    def test_a_save_that_ends_between_two_files_leaves_the_newer_bundle(self, moved):
+        self.interrupt_a_save(moved)
         self.assertEqual(jaxdist.load(self.path).variables["w"].tolist(), [3] * 4)
         save_scale(self.path, 4)
         self.assertEqual(jaxdist.load(self.path).variables["w"].tolist(), [4] * 4)
@@ -178,15 +182,7 @@ class BundleTest(parameterized.TestCase):
     def test_a_save_is_one_step_on_a_mount_that_cannot_rename_a_folder(self, moved, is_first):
         self.forbid_renaming_folders()
         self.path = self.folder / "first" if is_first else self.path
-        replace, allowed = os.replace, iter(range(moved))
-
-        def interrupted(*paths):
-            if next(allowed, None) is None:
-                raise KeyboardInterrupt
-            replace(*paths)
-
-        with mock.patch.object(os, "replace", interrupted), self.assertRaises(KeyboardInterrupt):
-            save_scale(self.path, 3)
+        self.interrupt_a_save(moved)
         if moved >= len(FILES) or not is_first:
             weights = jaxdist.load(self.path).variables["w"]
             self.assertEqual(weights.tolist(), [3 if moved >= len(FILES) else 2] * 4)
